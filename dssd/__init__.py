@@ -1,0 +1,33 @@
+"""Speculative decoding that gives the ids of plain decoding, sooner.
+
+Names are imported on first use, so that `dssd --help` and `render` do not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dssd.drafters.protocol import Draft as Draft
+    from dssd.drafters.protocol import Drafter as Drafter
+    from dssd.engine import Engine as Engine
+    from dssd.errors import InputError as InputError
+    from dssd.generation import Generation as Generation
+    from dssd.generation import Round as Round
+    from dssd.text.detokenizer import Detokenizer as Detokenizer
+
+_MODULES = {
+    "Detokenizer": "text.detokenizer",
+    "Draft": "drafters.protocol",
+    "Drafter": "drafters.protocol",
+    "Engine": "engine",
+    "Generation": "generation",
+    "InputError": "errors",
+    "Round": "generation",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'dssd' has no attribute {name!r}")
+    return getattr(import_module(f"dssd.{_MODULES[name]}"), name)

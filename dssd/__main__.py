@@ -1,0 +1,3 @@
+from dssd.cli import main
+
+raise SystemExit(main())

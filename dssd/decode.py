@@ -1,0 +1,51 @@
+"""The round: draft, verify, commit."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dssd.drafters.planner import Planner
+from dssd.model.runner import Runner
+from dssd.sampling import Sampler
+from dssd.tree import Node
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ids: tuple[int, ...]
+    sources: tuple[str, ...]
+    drafted: tuple[str, ...] = ()  # the source of every draft in the tree
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+
+
+def first_round(runner: Runner, planner: Planner, sampler: Sampler, prompt: list[int]) -> Outcome:
+    """The token that the prefill gives. The runner has read the prompt."""
+    token = sampler.pick(runner.logits_after(len(prompt) - 1), prompt)
+    start = time.perf_counter()
+    planner.start(prompt, sampler, token)
+    return Outcome((token,), ("model",), draft_seconds=time.perf_counter() - start)
+
+
+def next_round(
+    runner: Runner, planner: Planner, sampler: Sampler, text: Sequence[int], room: int
+) -> Outcome:
+    """From 1 to `room` tokens, for one pass. The runner has read all of `text` but its last."""
+    start = time.perf_counter()
+    tree = planner.plan(Node(text[-1]), prefix=len(text) - 1, max_depth=room - 1)
+    drafted = time.perf_counter()
+
+    logits = runner.verify(tree.layout())
+    verified = time.perf_counter()
+    path, last = tree.accept(lambda row, node: sampler.pick(logits[row], [*text, *node.path]))
+
+    ids = (*path[-1].path, last)
+    runner.keep([tree.slot(node) for node in path])
+    planner.commit(path, ids, time.perf_counter() - start)
+    return Outcome(
+        ids,
+        sources=(*(node.source for node in path[1:]), "model"),
+        drafted=tuple(node.source for node in tree.nodes[1:]),
+        draft_seconds=drafted - start,
+        verify_seconds=verified - drafted,
+    )

@@ -1,0 +1,66 @@
+"""Guesses that the text goes on as it did the last times that it ended this way."""
+
+from collections.abc import Sequence
+
+from dssd.drafters.protocol import Draft
+from dssd.sampling import Sampler
+from dssd.tree import Node
+
+# For each length of match, longest first: a token that followed it `count` times out of `total`
+# gets count / (total + doubt). The doubts are fitted to answers that the models wrote.
+DOUBT = {12: 0.06, 8: 0.15, 5: 0.3, 3: 0.6, 2: 1.5, 1: 5.0}
+LONGEST = max(DOUBT)
+FOLLOWERS = 4  # kept for each n-gram, so that the work per token is bounded
+
+
+class _Followers:
+    __slots__ = ("counts", "total")
+
+    def __init__(self) -> None:
+        self.counts: dict[int, int] = {}
+        self.total = 0
+
+    def add(self, token: int) -> None:
+        if token not in self.counts and len(self.counts) == FOLLOWERS:
+            del self.counts[min(self.counts, key=self.counts.__getitem__)]
+        self.counts[token] = self.counts.get(token, 0) + 1
+        self.total += 1
+
+
+class CopyDrafter:
+    sources: tuple[str, ...] = ("copy",)
+    costly = False
+
+    def __init__(self) -> None:
+        self._index: dict[tuple[int, ...], _Followers] = {}
+        self._tail: tuple[int, ...] = ()
+
+    def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
+        self._index, self._tail = {}, ()
+        self.commit(prompt_ids)
+
+    def commit(self, ids: Sequence[int]) -> None:
+        for token in ids:
+            for length in DOUBT:
+                if length <= len(self._tail):
+                    ngram = self._tail[-length:]
+                    if ngram not in self._index:
+                        self._index[ngram] = _Followers()
+                    self._index[ngram].add(token)
+            self._tail = (*self._tail, token)[-LONGEST:]
+
+    def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
+        return [self._after(self._tail + node.path) for node in nodes]
+
+    def _after(self, tail: tuple[int, ...]) -> list[Draft]:
+        """The longest match speaks first. Shorter ones share the probability that it leaves."""
+        chances: dict[int, float] = {}
+        left, matches = 1.0, 0
+        for length, doubt in DOUBT.items():
+            followers = self._index.get(tail[-length:]) if length <= len(tail) else None
+            if followers is not None and followers.total > matches:  # else it has nothing to add
+                matches = followers.total
+                for token, count in followers.counts.items():
+                    chances[token] = chances.get(token, 0) + left * count / (matches + doubt)
+                left *= doubt / (matches + doubt)
+        return [Draft(token, chance, "copy") for token, chance in chances.items()]

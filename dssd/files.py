@@ -1,0 +1,22 @@
+"""Where DSSD keeps what it makes, and how it writes it."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    """Holds trained packs and unfinished training: DSSD_HOME, or the user's data folder."""
+    return Path(os.environ.get("DSSD_HOME") or platformdirs.user_data_dir("dssd", False))
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """An interrupted write leaves the old file, never half of the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

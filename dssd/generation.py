@@ -1,0 +1,116 @@
+"""The record of a run. It stores counts and times, and every rate is derived here."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Piece = tuple[str, str]  # text, source
+Timeline = list[tuple[float, str, str]]  # seconds since the first token, text, source
+FinishReason = Literal["stop", "length", "context"]
+
+DRIFT = 1.2  # the machine's speed may differ by this factor between two runs without a warning
+
+
+@dataclass(frozen=True)
+class Round:
+    """What one pass added. A run's first round is the prefill, which adds one token."""
+
+    ids: tuple[int, ...]
+    sources: tuple[str, ...]
+    pieces: tuple[Piece, ...]
+    seconds: float  # the engine's time for the whole round, without any wait for the consumer
+    plain: bool = False  # it belongs to the autoregressive run of a comparison
+    drafted: tuple[str, ...] = ()  # the source of every draft that the pass checked
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    usual_seconds: float = 0.0  # what such a pass took when the engine was loaded
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt_ids: list[int]
+    rounds: tuple[Round, ...]
+    finish_reason: FinishReason
+    possible_sources: tuple[str, ...] = ("model",)
+    exit_layer: int | None = None
+    seed: int | None = None  # None for greedy decoding
+    ar: "Generation | None" = None  # the autoregressive run, if one was made
+
+    @property
+    def ids(self) -> list[int]:
+        return [token for round_ in self.rounds for token in round_.ids]
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for round_ in self.rounds for source in round_.sources]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for round_ in self.rounds for piece in round_.pieces]
+
+    @property
+    def text(self) -> str:
+        return "".join(text for text, _ in self.pieces)
+
+    @property
+    def stats(self) -> Mapping[str, Any]:
+        prefill, *passes = self.rounds
+        tokens = len(self.ids)
+        return {
+            "tokens": tokens,
+            "passes": len(passes),
+            "tau": (tokens - 1) / len(passes) if passes else 1.0,
+            "first_token_seconds": prefill.seconds,
+            "decode_seconds": sum(round_.seconds for round_ in passes),
+            "draft_seconds": sum(round_.draft_seconds for round_ in passes),
+            "verify_seconds": sum(round_.verify_seconds for round_ in passes),
+            "drafted": dict(Counter(source for round_ in passes for source in round_.drafted)),
+            "by_source": dict(Counter(self.sources)),
+        }
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        """Tokens after the first, over the time from the first to the last. 0 if there are none."""
+        stats = self.stats
+        return float((stats["tokens"] - 1) / stats["decode_seconds"]) if stats["passes"] else 0.0
+
+    @property
+    def speedup(self) -> float | None:
+        """None without a comparison, or when the answer was too short to have a speed."""
+        if self.ar is None or not self.ar.decode_tokens_per_s:
+            return None
+        return self.decode_tokens_per_s / self.ar.decode_tokens_per_s
+
+    @property
+    def identical(self) -> bool | None:
+        return None if self.ar is None else self.ids == self.ar.ids
+
+    @property
+    def drifted(self) -> bool:
+        """Whether the machine was clearly slower in one of the runs, which skews the speedup."""
+        if self.ar is None:
+            return False
+        faster, slower = sorted((self._slowness(), self.ar._slowness()))
+        return slower > DRIFT * faster
+
+    @property
+    def timelines(self) -> dict[str, Timeline]:
+        """When each piece came: under "dssd", and under "ar" if the run was compared."""
+        timelines = {"dssd": self._timeline()}
+        if self.ar is not None:
+            timelines["ar"] = self.ar._timeline()
+        return timelines
+
+    def _slowness(self) -> float:
+        usual = sum(round_.usual_seconds for round_ in self.rounds[1:])
+        return float(self.stats["verify_seconds"] / usual) if usual else 1.0
+
+    def _timeline(self) -> Timeline:
+        timeline, now = Timeline(), -self.rounds[0].seconds
+        for round_ in self.rounds:
+            now += round_.seconds
+            timeline += [(now, text, source) for text, source in round_.pieces]
+        if not self.rounds[-1].pieces:  # an end token shows nothing, but it took its time
+            timeline.append((now, "", "model"))
+        return timeline

@@ -1,0 +1,61 @@
+"""Numba kernels for CPUs. A row's result is the same bits in a pass of any shape."""
+
+from collections.abc import Callable, Sequence
+
+import joblib
+import numba
+import numpy as np
+import psutil
+import torch
+
+from dssd.kernels.cpu.program import RecordedProgram, Value
+from dssd.kernels.cpu.simd import INSTRUCTION_SET
+from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, Slabs, aligned_zeros
+from dssd.kernels.cpu.tile import PANEL
+from dssd.kernels.protocol import Attention, Floats, Linear, Ops, Program
+
+
+def usable_cores() -> int:
+    """Physical cores within this process's affinity and quota, capped by NUMBA_NUM_THREADS."""
+    cap = numba.config.NUMBA_NUM_THREADS
+    return int(min(joblib.cpu_count(only_physical_cores=True), cap))
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or usable_cores()
+        plural = "s" if self.threads > 1 else ""
+        self.name = f"Numba {INSTRUCTION_SET.upper()}, {self.threads} thread{plural}"
+        self._slabs = Slabs()
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def matrix(self, linear: Linear) -> PackedMatrix:
+        return PackedMatrix(linear, self._slabs)
+
+    def copy_rows(
+        self, target: PackedMatrix, start: int, source: PackedMatrix, rows: Sequence[int]
+    ) -> None:
+        old, new = np.asarray(rows, np.int64), np.arange(start, start + len(rows))
+        target.panels[new // PANEL, :, new % PANEL] = source.panels[old // PANEL, :, old % PANEL]
+
+    def cache(
+        self, attention: Attention, layers: int, slots: int, sequences: int = 1
+    ) -> BlockCache:
+        return BlockCache(attention, layers, slots, sequences)
+
+    def table(self, slots: int, width: int) -> Floats:
+        return aligned_zeros((slots, width))
+
+    def move(
+        self, cache: BlockCache, tables: Sequence[Floats], slots: Sequence[int], start: int
+    ) -> None:
+        cache.move(slots, start)
+        for table in tables:
+            table[start : start + len(slots)] = table[list(slots)]
+
+    def compile(self, compute: Callable[[Ops], Sequence[Value]], max_rows: int) -> Program:
+        return RecordedProgram(compute, max_rows, self.threads)

@@ -1,0 +1,145 @@
+"""Records a computation once, as steps over fixed buffers, and replays it for each layout."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dssd.kernels.cpu import attention
+from dssd.kernels.cpu.launch import launch
+from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, NORM, ROTATE, STEP, STORE
+from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, aligned_zeros, round_up
+from dssd.kernels.cpu.tile import STRIP
+from dssd.kernels.layout import COLUMNS, SLOT, Layout
+from dssd.kernels.protocol import Floats, Ops
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Stands for activations [rows, width] while a computation is recorded."""
+
+    width: int
+
+
+class Recorder:
+    """`Ops` that write down steps. A step's fields may hold values and arrays, for now."""
+
+    def __init__(self, max_rows: int) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.scratch_floats = max_rows * STRIP
+        # Compiled code checks no bounds, so each layout is held to these before it runs.
+        self.limits = np.full(COLUMNS, np.iinfo(np.int32).max, np.uint32)
+
+    def embed(self, matrix: PackedMatrix) -> Value:
+        self._limit(slice(1), matrix.outputs)
+        width = matrix.inputs
+        return self._add(EMBED, Value(width), width=width, data=matrix.panels, kind=matrix.kind)
+
+    def linear(self, x: Value, matrix: PackedMatrix, residual: Value | None = None) -> Value:
+        if x.width != matrix.inputs or (residual and residual.width != matrix.outputs):
+            raise ValueError(f"a {matrix.outputs} x {matrix.inputs} matrix does not fit its input")
+        if matrix.norm is not None:
+            x = self._add(
+                NORM, Value(x.width), x=x, width=x.width, data=matrix.norm, eps=matrix.eps
+            )
+        return self._add(
+            LINEAR,
+            Value(matrix.outputs),
+            x=x,
+            residual=residual,
+            width=x.width,
+            data=matrix.panels,
+            kind=matrix.kind,
+            strips=len(matrix.panels) // 2,
+            scale=matrix.scale,
+            bias=matrix.bias,
+            gated=matrix.gated,
+        )
+
+    def attend(self, qkv: Value, cache: BlockCache, layer: int) -> Value:
+        shape = cache.attention
+        self._limit(slice(1, 2), cache.sequences)
+        self._limit(slice(2, None), cache.slots)
+        needed = attention.scratch_floats(
+            shape.heads // shape.kv_heads, shape.head_dim, cache.slots
+        )
+        self.scratch_floats = max(self.scratch_floats, needed)
+        fields = {
+            "x": qkv,
+            "data": cache.data[0, 0, layer],
+            "heads": shape.heads,
+            "kv_heads": shape.kv_heads,
+            "head_dim": shape.head_dim,
+            "rotations": cache.rotations,
+            "sequence_bytes": cache.data.strides[0],
+            "block_bytes": cache.data.strides[1],
+            "head_bytes": cache.data.strides[3],
+        }
+        self.steps.append({"op": ROTATE, **fields})
+        return self._add(ATTEND, Value(shape.heads * shape.head_dim), **fields)
+
+    def store(self, table: Floats, x: Value) -> None:
+        self._limit(slice(SLOT, SLOT + 1), len(table))
+        self.steps.append({"op": STORE, "x": x, "width": x.width, "data": table})
+
+    def load(self, table: Floats, column: int = SLOT) -> Value:
+        slots, width = table.shape
+        self._limit(slice(column, column + 1), slots)
+        return self._add(LOAD, Value(width), width=width, data=table, column=column)
+
+    def _add(self, op: int, out: Value, **fields: Any) -> Value:
+        self.steps.append({"op": op, "out": out, **fields})
+        return out
+
+    def _limit(self, columns: slice, size: int) -> None:
+        self.limits[columns] = np.minimum(self.limits[columns], size)
+
+
+def _allocate(
+    steps: Sequence[dict[str, Any]], results: Sequence[Value], rows: int
+) -> dict[Value, Floats]:
+    """Give each value a buffer, reusing those of dead values so that they stay in cache."""
+    last_use = {v: i for i, step in enumerate(steps) for v in step.values() if isinstance(v, Value)}
+    buffers: dict[Value, Floats] = {}
+    spare: dict[int, list[Floats]] = defaultdict(list)
+    for index, step in enumerate(steps):
+        if out := step.get("out"):
+            # One more cache line keeps the rows of a tile from competing for one cache set.
+            shape = (rows, round_up(out.width, STRIP) + 16)
+            buffers[out] = spare[out.width].pop() if spare[out.width] else aligned_zeros(shape)
+        for value in {v for v in step.values() if isinstance(v, Value)}:
+            if last_use[value] == index and value not in results:
+                spare[value.width].append(buffers[value])
+    return buffers
+
+
+class RecordedProgram:
+    def __init__(
+        self, compute: Callable[[Ops], Sequence[Value]], max_rows: int, threads: int
+    ) -> None:
+        self._max_rows = max_rows
+        self._recorder = recorder = Recorder(max_rows)  # keeps alive what the steps point to
+        results = compute(recorder)
+        self._buffers = buffers = _allocate(recorder.steps, results, max_rows)
+        self._results = [buffers[value][:, : value.width] for value in results]
+        self._scratch = [aligned_zeros((recorder.scratch_floats,)) for _ in range(threads)]
+        self._scratch_addresses = np.array([own.ctypes.data for own in self._scratch], np.int64)
+
+        self._steps = steps = np.zeros(len(recorder.steps), STEP)
+        for step, fields in zip(steps, recorder.steps, strict=True):
+            for name, field in fields.items():
+                if isinstance(field, Value):
+                    field = buffers[field]
+                    if name != "residual":  # which has the stride of the output
+                        step[f"{name}_stride"] = field.strides[0]
+                step[name] = field.ctypes.data if isinstance(field, np.ndarray) else field or 0
+        linear = np.flatnonzero(steps["op"] == LINEAR)
+        steps["next"][linear] = np.roll(linear, -1)
+
+    def __call__(self, layout: Layout) -> list[Floats]:
+        if len(layout) > self._max_rows or (layout.view(np.uint32) >= self._recorder.limits).any():
+            raise IndexError("the layout reaches outside this program's buffers")
+        launch(self._steps, layout, self._scratch_addresses)
+        return [result[: len(layout)] for result in self._results]

@@ -1,0 +1,22 @@
+"""A step: one operation of a recorded program, as plain numbers that compiled code can read."""
+
+from typing import Any
+
+import numpy as np
+
+EMBED, LOAD, STORE, NORM, LINEAR, ROTATE, ATTEND = range(7)
+
+_INTEGERS = (
+    "op",
+    # Addresses of activations, and the bytes from one row to the next.
+    *("x", "x_stride", "out", "out_stride", "residual"),
+    "width",  # floats in a row of the input, or of the output where there is no input
+    "data",  # the weights, the table, or one layer's part of the cache
+    # Linear layers. `next` is the index of the following linear step.
+    *("kind", "strips", "scale", "bias", "gated", "next"),
+    "column",  # the column of the layout that a load follows
+    # Attention.
+    *("heads", "kv_heads", "head_dim", "rotations", "head_bytes", "block_bytes", "sequence_bytes"),
+)
+STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("eps", np.float64)])
+Step = Any  # one record of that type

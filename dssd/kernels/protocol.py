@@ -1,0 +1,118 @@
+"""The seam between the model, which does no arithmetic, and the kernels, which do all of it.
+
+A computation is a function of `Ops`. `Kernels.compile` turns it into a program, which is called
+with one layout per pass. The function may be run once and recorded (as a CUDA graph is), so it
+must not look at values: everything that changes between passes is in the layout, a cache or a
+table.
+
+Matrices, caches, tables and activations are opaque: only the kernels that made one can use it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dssd.kernels.layout import SLOT, Layout
+
+Matrix: TypeAlias = Any
+Cache: TypeAlias = Any
+Table: TypeAlias = Any
+Activations: TypeAlias = Any
+Floats = NDArray[np.float32]
+# Its results are float32 [rows, width] on the host, valid until the program's next call.
+Program = Callable[[Layout], list[Floats]]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`rms_norm(x) * norm @ weight.T * scale + bias`, with each absent part left out."""
+
+    weight: torch.Tensor  # [outputs, inputs]: bfloat16, float16, float32 or int8
+    bias: torch.Tensor | None = None  # [outputs]
+    scale: torch.Tensor | None = None  # [outputs]
+    norm: torch.Tensor | None = None  # [inputs]
+    eps: float = 1e-5
+    gated: bool = False  # the result is silu(first half of the outputs) * second half
+
+    def quantized(self) -> "Linear":
+        """The same in int8, for drafters only: their rounding cannot change the text."""
+        weight = self.weight.detach().to(torch.float32, copy=True)
+        step = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)).clamp_min(1e-12) / 127
+        scale = step if self.scale is None else step * self.scale
+        return replace(self, weight=weight.div_(step[:, None]).round_().char(), scale=scale)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, torch.Tensor)}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The shape of grouped-query attention with rotary positions."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    frequencies: torch.Tensor  # [head_dim / 2], in radians per position
+    amplitude: float = 1.0
+
+    @staticmethod
+    def rotary_frequencies(head_dim: int, theta: float) -> torch.Tensor:
+        return 1 / theta ** (torch.arange(0, head_dim, 2) / head_dim)
+
+    def rotations(self, positions: int) -> torch.Tensor:
+        """[positions, head_dim]: the cosines, then the sines."""
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * self.frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
+
+
+class Ops(Protocol):
+    """The operations of one pass. Activations are float32 [rows, width]."""
+
+    def embed(self, matrix: Matrix) -> Activations:
+        """The matrix's row for each token."""
+
+    def linear(
+        self, x: Activations, matrix: Matrix, residual: Activations | None = None
+    ) -> Activations:
+        """Apply a `Linear`, then add `residual`."""
+
+    def attend(self, qkv: Activations, cache: Cache, layer: int) -> Activations:
+        """Rotate queries and keys, cache keys and values, and attend as the layout allows."""
+
+    def store(self, table: Table, x: Activations) -> None:
+        """Keep each row at its slot, for a later pass."""
+
+    def load(self, table: Table, column: int = SLOT) -> Activations:
+        """What was kept at the slots that this column of the layout names."""
+
+
+class Kernels(Protocol):
+    """Owns the memory of one device, and runs programs on it."""
+
+    name: str
+    device: torch.device
+
+    def free_memory(self) -> int:
+        """Bytes that could still be allocated."""
+
+    def matrix(self, linear: Linear) -> Matrix:
+        """Take a copy, in the weight's own type and whatever order suits the device."""
+
+    def copy_rows(self, target: Matrix, start: int, source: Matrix, rows: Sequence[int]) -> None:
+        """Overwrite the target's weights from row `start` on with these rows of the source's."""
+
+    def cache(self, attention: Attention, layers: int, slots: int, sequences: int = 1) -> Cache:
+        """Room for keys and values. It rolls back by being overwritten."""
+
+    def table(self, slots: int, width: int) -> Table:
+        """Room for one state per slot."""
+
+    def move(self, cache: Cache, tables: Sequence[Table], slots: Sequence[int], start: int) -> None:
+        """Pack these ascending slots of the first sequence together, from slot `start` on."""
+
+    def compile(self, compute: Callable[[Ops], Sequence[Activations]], max_rows: int) -> Program:
+        """A program that runs `compute` on up to `max_rows` rows."""

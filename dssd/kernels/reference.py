@@ -1,0 +1,140 @@
+"""Plain PyTorch kernels: the oracle for tests, the path for training, and for any device.
+
+They are differentiable. Their sums depend on the number of rows, so passes of different shapes
+agree within rounding, not bitwise.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout
+from dssd.kernels.protocol import Attention, Floats, Linear, Ops, Program
+
+
+@dataclass(frozen=True)
+class ReferenceCache:
+    attention: Attention
+    rotations: Tensor  # [slots, head_dim]
+    keys: Tensor  # [layers, sequences, slots, kv_heads, head_dim]
+    values: Tensor
+
+
+class ReferenceOps:
+    """Computes each operation at once, for one layout."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._layout = layout
+        self._rows = torch.from_numpy(layout).to(device, torch.int64)
+
+    def embed(self, matrix: Linear) -> Tensor:
+        return matrix.weight[self._rows[:, TOKEN]].float()
+
+    def linear(self, x: Tensor, matrix: Linear, residual: Tensor | None = None) -> Tensor:
+        if matrix.norm is not None:
+            x = F.rms_norm(x, x.shape[-1:], matrix.norm.float(), matrix.eps)
+        x = F.linear(x, matrix.weight.float())
+        if matrix.scale is not None:
+            x = x * matrix.scale
+        if matrix.bias is not None:
+            x = x + matrix.bias
+        if matrix.gated:
+            gate, up = x.chunk(2, dim=-1)
+            x = F.silu(gate) * up
+        return x if residual is None else x + residual
+
+    def attend(self, qkv: Tensor, cache: ReferenceCache, layer: int) -> Tensor:
+        shape, rows = cache.attention, self._rows
+        heads = qkv.unflatten(1, (-1, shape.head_dim))
+        cos, sin = cache.rotations[rows[:, POSITION], None].chunk(2, dim=-1)
+        low, high = heads[:, : -shape.kv_heads].chunk(2, dim=-1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        cache.keys[layer, rows[:, SEQUENCE], rows[:, SLOT]] = rotated[:, shape.heads :]
+        cache.values[layer, rows[:, SEQUENCE], rows[:, SLOT]] = heads[:, -shape.kv_heads :]
+
+        place, visible = self._batch
+        sequences, height, slots = visible.shape
+        queries = qkv.new_zeros(sequences, height, shape.heads, shape.head_dim)
+        queries[rows[:, SEQUENCE], place] = rotated[:, : shape.heads]
+        mixed = F.scaled_dot_product_attention(
+            queries.transpose(1, 2),
+            cache.keys[layer, :sequences, :slots].transpose(1, 2),
+            cache.values[layer, :sequences, :slots].transpose(1, 2),
+            attn_mask=visible[:, None],
+            enable_gqa=True,
+        )
+        return mixed.transpose(1, 2)[rows[:, SEQUENCE], place].flatten(1)
+
+    def store(self, table: Tensor, x: Tensor) -> None:
+        table[self._rows[:, SLOT]] = x
+
+    def load(self, table: Tensor, column: int = SLOT) -> Tensor:
+        return table[self._rows[:, column]]
+
+    @cached_property
+    def _batch(self) -> tuple[Tensor, Tensor]:
+        """Each row's place in its sequence, and the mask [sequences, places, slots]."""
+        layout = self._layout
+        _, first, inverse = np.unique(layout[:, SEQUENCE], return_index=True, return_inverse=True)
+        places = np.arange(len(layout)) - first[inverse]
+        slots = max(layout[:, PREFIX].max(), layout[:, PATH:].max() + 1)
+        visible = np.zeros((layout[:, SEQUENCE].max() + 1, places.max() + 1, slots), bool)
+        visible[:, :, 0] = True  # also for padding, which must see something
+        for row, place in zip(layout, places, strict=True):
+            path = row[PATH : PATH + row[POSITION] + 1 - row[PREFIX]]
+            visible[row[SEQUENCE], place, : row[PREFIX]] = True
+            visible[row[SEQUENCE], place, path] = True
+        device = self._rows.device
+        return torch.from_numpy(places).to(device), torch.from_numpy(visible).to(device)
+
+
+class ReferenceKernels:
+    name = "PyTorch reference"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return int(psutil.virtual_memory().available)
+
+    def matrix(self, linear: Linear) -> Linear:
+        parts = linear.tensors().items()
+        moved: dict[str, Any] = {name: part.to(self.device, copy=True) for name, part in parts}
+        return replace(linear, **moved)
+
+    def copy_rows(self, target: Linear, start: int, source: Linear, rows: Sequence[int]) -> None:
+        target.weight[start : start + len(rows)] = source.weight[list(rows)]
+
+    def cache(
+        self, attention: Attention, layers: int, slots: int, sequences: int = 1
+    ) -> ReferenceCache:
+        shape = (layers, sequences, slots, attention.kv_heads, attention.head_dim)
+        keys, values = (torch.zeros(shape, device=self.device) for _ in range(2))
+        return ReferenceCache(attention, attention.rotations(slots).to(self.device), keys, values)
+
+    def table(self, slots: int, width: int) -> Tensor:
+        return torch.zeros(slots, width, device=self.device)
+
+    def move(
+        self, cache: ReferenceCache, tables: Sequence[Tensor], slots: Sequence[int], start: int
+    ) -> None:
+        for by_slot in (cache.keys[:, 0].transpose(0, 1), cache.values[:, 0].transpose(0, 1)):
+            by_slot[start : start + len(slots)] = by_slot[list(slots)]
+        for table in tables:
+            table[start : start + len(slots)] = table[list(slots)]
+
+    def compile(self, compute: Callable[[Ops], Sequence[Tensor]], max_rows: int) -> Program:
+        @torch.no_grad()
+        def run(layout: Layout) -> list[Floats]:
+            return [x.cpu().numpy() for x in compute(ReferenceOps(layout, self.device))]
+
+        return run

@@ -1,0 +1,1 @@
+"""Reading a checkpoint, and the one forward pass."""

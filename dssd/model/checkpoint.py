@@ -1,0 +1,135 @@
+"""Finds a model on the Hub or in a folder, checks that it can be run, and reads its tensors."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoTokenizer
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from dssd.errors import InputError
+from dssd.kernels.protocol import Attention
+from dssd.model.hub import fetch
+from dssd.progress import Progress, silent
+
+SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Checkpoint:
+    """A Llama-architecture model's files. Weights are fetched only when first asked for."""
+
+    def __init__(self, name: str | os.PathLike[str], progress: Progress = silent) -> None:
+        self.name, self._progress = os.fspath(name), progress
+        self._local = Path(self.name).expanduser().is_dir()
+        # For records that may be shared, which should not give away where a folder is.
+        self.label = Path(self.name).expanduser().resolve().name if self._local else self.name
+        with self._reading():
+            self._folder = self._find(SETTINGS_FILES, ["config.json", "tokenizer.json"], silent)
+            if not (self._folder / "config.json").is_file():
+                raise InputError(f"{self.name} has no config.json, so it is not a model folder.")
+            self._refuse_unsupported(self._json("config.json"))
+            self.config: Any = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            self.attention = self._attention()
+            self.generation_settings = self._json("generation_config.json")
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                self._folder, trust_remote_code=False
+            )
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        ids = self.generation_settings.get("eos_token_id", self.config.eos_token_id)
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._files:
+            raise InputError(f"{self.name} has no tensor {name}.")
+        # Opened anew each time, so that pages already read do not stay mapped.
+        with self._reading(), safe_open(self._files[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.dtype not in WEIGHT_TYPES or tensor.shape != shape:
+            raise InputError(
+                f"{name} in {self.name} is {tensor.dtype} {list(tensor.shape)}. Its config.json "
+                f"calls for {list(shape)}, in bfloat16, float16 or float32."
+            )
+        return tensor
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the start of every tensor: it tells models apart wherever they are stored."""
+        digest = hashlib.sha256()
+        with ExitStack() as stack:
+            paths = set(self._files.values())
+            files = {path: stack.enter_context(safe_open(path, "pt")) for path in paths}
+            for name, path in sorted(self._files.items()):
+                if name.endswith(".weight"):
+                    digest.update(files[path].get_slice(name)[:1].float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    @cached_property
+    def _files(self) -> dict[str, Path]:
+        files: dict[str, Path] = {}
+        with self._reading():
+            shards = set(self._json("model.safetensors.index.json").get("weight_map", {}).values())
+            names = sorted(shards) or ["model.safetensors"]
+            folder = self._find(names, names, self._progress)
+            for path in (folder / name for name in names):
+                if not path.is_file():
+                    raise InputError(f"{self.name} has no {path.name}. Only safetensors are read.")
+                with safe_open(path, "pt") as file:
+                    files |= dict.fromkeys(file.keys(), path)
+        return files
+
+    def _find(self, patterns: list[str], needed: list[str], progress: Progress) -> Path:
+        if self._local:
+            return Path(self.name).expanduser()
+        return fetch(self.name, patterns, needed, progress)
+
+    def _json(self, name: str) -> dict[str, Any]:
+        path = self._folder / name
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+
+    def _refuse_unsupported(self, config: dict[str, Any]) -> None:
+        if (kind := config.get("model_type")) != "llama":
+            raise InputError(f"{self.name} is a {kind!r} model. Only 'llama' models are supported.")
+        if config.get("quantization_config"):
+            raise InputError(f"{self.name} is quantised. Use its unquantised checkpoint.")
+        if (activation := config.get("hidden_act", "silu")) != "silu":
+            raise InputError(f"{self.name} uses {activation!r}. Only 'silu' is supported.")
+
+    def _attention(self) -> Attention:
+        config, rope = self.config, self.config.rope_parameters
+        if (kind := rope["rope_type"]) not in ROPE_TYPES:
+            raise InputError(f"{self.name} uses {kind!r} RoPE. Supported: {', '.join(ROPE_TYPES)}.")
+        dim = config.head_dim
+        frequencies, amplitude = Attention.rotary_frequencies(dim, rope["rope_theta"]), 1.0
+        if kind != "default":
+            frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        if heads % kv_heads:
+            raise InputError(
+                f"{self.name} has {heads} heads, which {kv_heads} key heads cannot share."
+            )
+        return Attention(heads, kv_heads, dim, frequencies, amplitude)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # each library has its own kinds, and tokenizers has none
+            cause = " ".join(str(error).split()[:40])
+            hint = "" if self._local else " It is no folder, so it was looked up on the Hub."
+            raise InputError(f"Cannot load the model {self.name!r}.{hint} {cause}") from error

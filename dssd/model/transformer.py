@@ -1,0 +1,113 @@
+"""The Llama decoder: its weights on a device, and its forward pass in terms of `Ops`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import torch
+
+from dssd.kernels.protocol import Activations, Cache, Kernels, Linear, Matrix, Ops
+from dssd.model.checkpoint import Checkpoint
+from dssd.progress import Progress, silent
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Layer(Generic[T]):
+    qkv: T
+    out: T
+    gate_up: T
+    down: T
+
+    def map(self, convert: Callable[[T], U]) -> "Layer[U]":
+        return Layer(*map(convert, (self.qkv, self.out, self.gate_up, self.down)))
+
+
+def run_layer(ops: Ops, x: Activations, layer: Layer[Matrix], cache: Cache, at: int) -> Activations:
+    """x: [rows, hidden]. `at` is the layer's place in the cache."""
+    x = ops.linear(ops.attend(ops.linear(x, layer.qkv), cache, at), layer.out, residual=x)
+    return ops.linear(ops.linear(x, layer.gate_up), layer.down, residual=x)
+
+
+def forward(
+    ops: Ops, embedding: Matrix, layers: Sequence[Layer[Matrix]], cache: Cache, taps: Sequence[int]
+) -> list[Activations]:
+    """The states [rows, hidden] after each number of layers in `taps`. It runs no further."""
+    states = [ops.embed(embedding)]
+    for index, layer in enumerate(layers[: max(taps)]):
+        states.append(run_layer(ops, states[-1], layer, cache, index))
+    return [states[tap] for tap in taps]
+
+
+def read_layer(checkpoint: Checkpoint, index: int) -> Layer[Linear]:
+    config, shape, layer = checkpoint.config, checkpoint.attention, f"model.layers.{index}"
+    hidden, mlp = config.hidden_size, config.intermediate_size
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+
+    def join(block: str, inputs: int, outputs: dict[str, int], norm: str | None = None) -> Linear:
+        def stack(part: str, *rest: int) -> torch.Tensor:
+            names = {f"{layer}.{block}.{name}_proj.{part}": size for name, size in outputs.items()}
+            return torch.cat([checkpoint.tensor(name, size, *rest) for name, size in names.items()])
+
+        biased = config.mlp_bias if block == "mlp" else config.attention_bias
+        return Linear(
+            stack("weight", inputs),
+            bias=stack("bias") if biased else None,
+            norm=checkpoint.tensor(f"{layer}.{norm}.weight", hidden) if norm else None,
+            eps=config.rms_norm_eps,
+            gated="gate" in outputs,
+        )
+
+    return Layer(
+        qkv=join("self_attn", hidden, {"q": queries, "k": keys, "v": keys}, "input_layernorm"),
+        out=join("self_attn", queries, {"o": hidden}),
+        gate_up=join("mlp", hidden, {"gate": mlp, "up": mlp}, "post_attention_layernorm"),
+        down=join("mlp", mlp, {"down": hidden}),
+    )
+
+
+def read_embedding(checkpoint: Checkpoint) -> Linear:
+    shape = checkpoint.config.vocab_size, checkpoint.config.hidden_size
+    return Linear(checkpoint.tensor("model.embed_tokens.weight", *shape))
+
+
+def read_output(checkpoint: Checkpoint) -> Linear:
+    """The final norm and the output matrix."""
+    config = checkpoint.config
+    if _is_tied(checkpoint):
+        output = read_embedding(checkpoint)
+    else:
+        output = Linear(checkpoint.tensor("lm_head.weight", config.vocab_size, config.hidden_size))
+    norm = checkpoint.tensor("model.norm.weight", config.hidden_size)
+    return replace(output, norm=norm, eps=config.rms_norm_eps)
+
+
+def _is_tied(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.tie_word_embeddings and "lm_head.weight" not in checkpoint
+
+
+class Model:
+    """A checkpoint's weights, held by some kernels. It has no state: caches are the caller's."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, progress: Progress = silent
+    ) -> None:
+        self.checkpoint, self.kernels = checkpoint, kernels
+        self.attention = checkpoint.attention
+        self.hidden: int = checkpoint.config.hidden_size
+        self.vocab: int = checkpoint.config.vocab_size
+        self.depth: int = checkpoint.config.num_hidden_layers
+
+        self.output = kernels.matrix(read_output(checkpoint))
+        tied = _is_tied(checkpoint)
+        self.embedding = self.output if tied else kernels.matrix(read_embedding(checkpoint))
+        self.layers = []
+        for index in range(self.depth):
+            self.layers.append(read_layer(checkpoint, index).map(kernels.matrix))
+            progress("Reading the weights", (index + 1) / self.depth)
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return self.depth * 2 * self.attention.kv_heads * self.attention.head_dim * 4

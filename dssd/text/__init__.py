@@ -1,0 +1,1 @@
+"""Text to ids and ids to text. Nothing here imports torch."""

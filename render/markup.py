@@ -1,0 +1,52 @@
+"""Fills in the templates. They escape every value, so text stays text."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from dssd.generation import Generation, Piece, Timeline
+from render.sources import SOURCES, describe
+
+_templates = Environment(
+    loader=PackageLoader("render"),
+    autoescape=True,
+    auto_reload=False,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals["describe"] = describe
+
+
+def fill(template: str, macro: str, *values: Any) -> str:
+    return str(getattr(_templates.get_template(f"{template}.html").module, macro)(*values))
+
+
+def tokens_html(
+    pieces: Iterable[Piece],
+    colored: bool = True,
+    cursor: bool = False,
+    exit_layer: int | None = None,
+) -> str:
+    return fill("text", "answer", pieces, colored, cursor, exit_layer)
+
+
+def legend_html(sources: Iterable[str] = SOURCES, exit_layer: int | None = None) -> str:
+    return fill("text", "legend", sources, exit_layer)
+
+
+def stats_html(generation: Generation) -> str:
+    """The stat cards that apply to a run, and each source's share of its tokens."""
+    return fill("stats", "stats", generation)
+
+
+def replay_html(timelines: Mapping[str, Timeline]) -> str:
+    """The hidden element that a replay reads its clock from."""
+    return fill("replay", "data", json.dumps(timelines, separators=(",", ":")))
+
+
+def player_html(generation: Generation) -> str:
+    """The side-by-side replay of a compared run."""
+    return fill("replay", "player", generation) + replay_html(generation.timelines)

@@ -1,0 +1,29 @@
+"""What each source of tokens is called."""
+
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    label: str
+    tooltip: str
+
+
+def _head(exit_layer: int) -> Source:
+    tooltip = f"The first choice of a small head that reads the model after {exit_layer} layers"
+    return Source(f"Exit head (layer {exit_layer})", tooltip)
+
+
+SOURCES = {
+    "copy": Source("Copied from context", "Found by n-gram lookup in the prompt or the answer"),
+    "head": _head(4),
+    "star": Source("Head top-4 candidate", "The exit head's second, third or fourth choice"),
+    "phrase": Source("Common phrase", "Found in text that the model wrote when its pack was built"),
+    "draft": Source("Draft model", "Proposed by a smaller model"),
+    "model": Source("Full model", "A correction, or the extra token that ends a round"),
+}
+
+
+def describe(source: str, exit_layer: int | None = None) -> Source:
+    if source == "head" and exit_layer is not None:
+        return _head(exit_layer)
+    return SOURCES.get(source) or Source(source, "Proposed by a drafter of your own")

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from dssd import Engine
+from dssd.drafters.costs import SIZES, PassCosts
+from dssd.training.train import train
+from tests.tiny import save_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    os.environ["DSSD_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ.pop("DSSD_MODEL", None)
+
+
+@pytest.fixture(scope="session")
+def load():
+    """Loads an engine whose rows and drafters are free, so that no tree depends on timing."""
+
+    def load(folder, **options):
+        engine = Engine.load(folder, **{"device": "cpu", **options})
+        engine.costs = PassCosts(dict.fromkeys(SIZES, 1.0), 0.0)
+        return engine
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def pack(folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("pack")
+    return train(folder, out=out, tokens=20_000, steps=60, device="cpu")[1]
+
+
+@pytest.fixture(scope="session")
+def engine(load, folder, pack):
+    return load(folder, pack=pack)

@@ -1,0 +1,57 @@
+import pytest
+
+from dssd import Draft, InputError
+from dssd.drafters.costs import SIZES, PassCosts
+from dssd.drafters.planner import Planner
+from dssd.tree import Node
+
+FREE = PassCosts(dict.fromkeys(SIZES, 1.0), 0.0)
+
+
+class Fixed:
+    """Always proposes the same."""
+
+    costly = False
+
+    def __init__(self, source, chances):
+        self.drafts = [Draft(token, chance, source) for token, chance in chances.items()]
+
+    def propose(self, nodes):
+        return [self.drafts] * len(nodes)
+
+    def commit(self, ids):
+        pass
+
+
+def plan(drafters, costs=FREE, depth=1, prefix=0):
+    return Planner(drafters, costs, 100).plan(Node(0), prefix, depth).nodes[1:]
+
+
+def test_a_shared_token_is_one_node_credited_to_the_surer_drafter():
+    nodes = plan([Fixed("copy", {1: 0.3, 2: 0.2}), Fixed("head", {1: 0.6, 2: 0.1, 3: 0.2})])
+    assert [(node.token, node.source) for node in nodes] == [(1, "head"), (2, "copy"), (3, "head")]
+
+
+def test_a_tree_stops_growing_where_rows_cost_more_than_they_bring():
+    drafters = [Fixed("copy", {1: 0.8})]
+    steep = PassCosts({rows: max(1.0, rows - 3.0) for rows in SIZES}, 0.0)
+    long_context = PassCosts(FREE.empty, 1e-3)
+    assert len(plan(drafters, depth=99)) == 15
+    assert len(plan(drafters, steep, depth=99)) == 3
+    assert plan(drafters, long_context, depth=99, prefix=4000) == []
+
+
+def test_a_drafter_that_is_always_wrong_is_dropped():
+    costs = PassCosts({rows: 1 + 0.1 * rows for rows in SIZES}, 0.0)
+    planner, sizes = Planner([Fixed("copy", {1: 0.9})], costs, 100), []
+    for _ in range(60):
+        tree = planner.plan(Node(0), 0, 99)
+        sizes.append(len(tree.nodes))
+        planner.commit(tree.nodes[:1], [2], costs.seconds(sizes[-1], 0))
+    assert sizes[0] > 8
+    assert sizes[-1] == 1
+
+
+def test_a_draft_outside_the_vocabulary_is_refused():
+    with pytest.raises(InputError, match="100"):
+        plan([Fixed("copy", {100: 0.9})])

@@ -1,0 +1,168 @@
+"""The real page in Chromium, with the real 135M model."""
+
+import json
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.browser import chromium, demo
+from dssd import Generation, Round
+from render import tokens_html
+from render.markup import fill, player_html
+from tests.tiny import REAL_MODEL
+
+expect.set_options(timeout=120_000)
+LONG = "Write a very long essay on the history of navigation."
+
+
+@pytest.fixture(scope="module")
+def address():
+    with demo(REAL_MODEL) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, address):
+    """Fails its test on a script error or a request to another host."""
+    page, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
+    page.on("pageerror", faults.append)
+    page.on("request", lambda r: r.url.startswith((address, "blob:", "data:")) or faults.append(r))
+    page.goto(address)
+    expect(page.locator(".model-line")).to_contain_text("Ready")
+    page.get_by_role("button", name="Settings").click()
+    set_length(page, 48)
+    yield page
+    page.close()
+    assert faults == []
+
+
+def set_length(page, tokens):
+    page.get_by_label("number input for Length").fill(str(tokens))
+
+
+def ask(page, prompt):
+    page.locator("#prompt textarea").fill(prompt)
+    page.click("#generate")
+
+
+def test_an_example_streams_in_colour_and_ends_with_its_figures(page, load):
+    page.get_by_role("button", name="Word problem").click()
+    expect(page.locator(".stat-ok")).to_contain_text("✓ identical")
+    prompt = page.locator("#prompt textarea").input_value()
+    expected = load(REAL_MODEL).generate(prompt, max_new_tokens=48, drafters=())
+    assert page.locator(".dssd-text").text_content() == expected.text
+    expect(page.locator(".stat")).to_have_count(5)
+    expect(page.locator(".stat-main")).to_contain_text(f"{expected.stats['passes']} → ")
+    expect(page.locator(".legend li")).to_have_text(
+        ["Copied from context", "Exit head (layer 4)", "Head top-4 candidate", "Full model"]
+    )
+    expect(page.locator(".share-bar")).to_be_visible()
+    expect(page.locator(".cursor")).to_have_count(0)
+
+    token = page.locator(".dssd-text .tok-copy").first
+    assert token.get_attribute("title").startswith("Copied from context")
+    expect(token).to_have_css("text-decoration-line", "underline")
+    page.get_by_role("switch", name="Colours").press("Space")
+    expect(token).to_have_css("text-decoration-line", "none")
+
+
+def test_the_replay_plays_pauses_and_scrubs_both_lanes_on_one_clock(page):
+    ask(page, LONG)
+    expect(page.locator(".replay")).to_be_visible()
+    timelines = json.loads(page.locator(".replay-data").get_attribute("data-replay"))
+    end = max(timeline[-1][0] for timeline in timelines.values())
+    page.locator(".scrub").fill("400")
+    for name, timeline in timelines.items():
+        shown = page.locator(f"[data-lane={name}] .tok:not([hidden])").all_text_contents()
+        assert shown == [text for seconds, text, _ in timeline if seconds <= 0.4 * end]
+
+    page.clock.install()
+    page.clock.pause_at("2100-01-01")
+    page.locator(".pace").select_option("0.25")
+    page.locator(".play").press("Enter")
+    page.clock.run_for(round(end * 1000))
+    page.locator(".play").press("Enter")
+    page.clock.run_for(1000)
+    assert int(page.locator(".scrub").input_value()) == pytest.approx(650, abs=25)
+    page.locator(".play").press("Enter")
+    page.clock.run_for(round(end * 2000))
+    expect(page.locator(".lane.finished")).to_have_count(2)
+    expect(page.locator(".play")).to_have_text("Play")
+
+
+def test_stop_keeps_the_text_and_the_next_request_is_served(page):
+    set_length(page, 2000)
+    ask(page, LONG)
+    expect(page.locator(".dssd-text .tok").nth(3)).to_be_attached()
+    expect(page.locator(".dssd-text .cursor")).to_be_attached()
+    page.click("#stop")
+    expect(page.locator(".run-status")).to_contain_text("Stopped")
+    assert page.locator(".dssd-text").text_content()
+
+    ask(page, LONG)
+    expect(page.locator(".run-status")).to_have_text("Writing")
+    set_length(page, 5)
+    ask(page, "Name a colour.")  # which replaces the running request
+    expect(page.locator(".stat-ok")).to_be_visible()
+    assert page.locator(".dssd-text .tok").count() <= 5
+
+
+def test_settings_decide_the_legend_and_the_cards(page):
+    page.get_by_label("Compare with plain decoding").uncheck()
+    page.get_by_label("Exit head", exact=True).uncheck()
+    ask(page, LONG)
+    expect(page.locator(".stat-label")).to_have_text(["DSSD tokens/s", "Tokens per verification"])
+    expect(page.locator(".legend li")).to_have_text(["Copied from context", "Full model"])
+    expect(page.locator(".replay")).to_have_count(0)
+
+
+def test_bad_input_gets_a_message_and_the_prompt_stays(page):
+    ask(page, " ")
+    expect(page.get_by_role("alert")).to_have_text("The prompt is empty.")
+    ask(page, "word " * 9000)
+    expect(page.get_by_role("alert")).to_contain_text("context of 8,192")
+    expect(page.locator("#prompt textarea")).to_have_value("word " * 9000)
+
+
+def test_text_stays_text_and_a_reader_who_scrolled_up_is_left_there(page):
+    hostile = "<b>${alert(1)}{{x}}</script><img src=x>\"'&amp;\r\n"
+    rounds = (Round((1,), ("copy",), ((hostile, "copy"),), 0.1),)
+    run = Generation([0], rounds, "stop", ar=Generation([0], rounds, "stop"))
+    lines = [
+        ["set", "answer", tokens_html([], cursor=True)],
+        ["add", "answer", fill("text", "spans", [(hostile, "copy")] * 40)],
+        ["set", "race", player_html(run)],
+    ]
+    send = """async (lines) => {
+        const module = performance.getEntriesByType("resource").find((r) => /feed.js/.test(r.name));
+        window.apply ??= (await import(module.name)).follow(document.querySelector(".results"));
+        apply("1\\n" + lines.map((line) => JSON.stringify(line) + "\\n").join(""));
+        return document.querySelector(".dssd-text").scrollTop;
+    }"""
+    assert page.evaluate(send, lines) > 0
+    assert page.locator(".dssd-text").text_content() == hostile * 40
+    assert page.locator(".lane-text").all_text_contents() == [hostile] * 2
+    page.locator(".dssd-text").evaluate("(box) => { box.scrollTop = 0; }")
+    assert page.evaluate(send, [*lines, lines[1]]) == 0
+
+
+def test_nothing_overflows_a_phone(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    ask(page, LONG)
+    expect(page.locator(".replay")).to_be_visible()
+    expect(page.locator(".dssd-text")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_it_listens_on_loopback_only(address):
+    port = urlsplit(address).port
+    sockets = [c for child in psutil.Process().children() for c in child.net_connections()]
+    assert {c.laddr.ip for c in sockets if c.laddr.port == port} == {"127.0.0.1"}

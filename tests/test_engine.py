@@ -1,0 +1,197 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dssd import Engine, InputError
+from tests.tiny import Scripted, in_transformers, save_model
+
+PROMPT = "the cat sat on a mat and the cat ran"
+
+
+@pytest.fixture(scope="module")
+def answer(engine):
+    return engine.generate(PROMPT, max_new_tokens=40, drafters=()).ids
+
+
+@given(
+    prompt=st.text(min_size=1, max_size=60).filter(str.strip),
+    drafters=st.sampled_from([None, ["copy"], ["head"]]),
+    options=st.fixed_dictionaries(
+        {"max_new_tokens": st.integers(1, 80), "seed": st.integers(0, 2**70)},
+        optional={
+            "temperature": st.floats(0, 1.5),
+            "top_k": st.integers(0, 9),
+            "top_p": st.floats(0, 1),
+            "repetition_penalty": st.floats(0.5, 1.5),
+            "stop": st.sampled_from(["e", ["at", "o"]]),
+        },
+    ),
+)
+def test_drafting_never_changes_the_text(engine, prompt, drafters, options):
+    run = engine.generate(prompt, drafters=drafters, compare=True, **options)
+    assert run.identical
+    assert run.text == run.ar.text
+    assert run.ar.stats["tau"] == 1
+    assert len(run.sources) == len(run.ids) <= options["max_new_tokens"]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_every_source_is_accepted_and_the_ids_are_those_of_transformers(
+    load, folder, pack, kernels
+):
+    run = load(folder, pack=pack, kernels=kernels).generate(PROMPT, max_new_tokens=200)
+    expected = in_transformers(folder).generate(torch.tensor([run.prompt_ids]), max_new_tokens=200)
+    assert run.prompt_ids + run.ids == expected[0].tolist()
+    assert set(run.sources) == {"copy", "head", "star", "model"}
+
+
+@pytest.mark.parametrize("limit", range(1, 11))
+def test_a_perfect_drafter_stops_at_the_limit(engine, answer, limit):
+    run = engine.generate(PROMPT, max_new_tokens=limit, drafters=[Scripted(answer)])
+    assert (run.ids, run.finish_reason) == (answer[:limit], "length")
+
+
+def test_counts_are_those_worked_out_by_hand(engine, answer):
+    run = engine.generate(PROMPT, max_new_tokens=11, drafters=[Scripted(answer, 3)], compare=True)
+    assert [len(round_.ids) for round_ in run.rounds] == [1, 4, 4, 2]
+    assert run.stats["tau"] == 10 / 3
+    assert run.stats["by_source"] == {"model": 4, "draft": 7}
+    assert (run.stats["passes"], run.ar.stats["passes"]) == (3, 10)
+    assert run.decode_tokens_per_s == 10 / sum(round_.seconds for round_ in run.rounds[1:])
+    assert run.timelines["dssd"][-1][0] == pytest.approx(run.stats["decode_seconds"])
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_end_token_inside_an_accepted_draft_ends_the_answer(load, tmp_path, answer, listed):
+    end = [322, answer[2]] if listed else answer[2]
+    engine = load(save_model(tmp_path, generation={"eos_token_id": end}))
+    run = engine.generate(PROMPT, max_new_tokens=5, drafters=[Scripted(answer)])
+    assert (run.ids, run.finish_reason) == (answer[:3], "stop")
+    assert run.text == engine.tokenizer.decode(answer[:2])
+    run = engine.generate(PROMPT, max_new_tokens=2, drafters=[Scripted(answer)])
+    assert (run.ids, run.finish_reason) == (answer[:2], "length")
+
+
+def test_the_checkpoints_penalty_applies_in_a_branching_tree(load, tmp_path, answer):
+    engine = load(save_model(tmp_path, generation={"repetition_penalty": 1.3}))
+    prompt = engine.generate(PROMPT, max_new_tokens=1).prompt_ids
+    output = in_transformers(tmp_path).generate(torch.tensor([prompt]), max_new_tokens=40)
+    expected = output[0, len(prompt) :].tolist()
+    run = engine.generate(PROMPT, max_new_tokens=40, drafters=[Scripted(expected, decoys=2)])
+    assert run.ids == expected != answer
+    assert run.stats["tau"] > 2
+    assert engine.generate(PROMPT, max_new_tokens=40, repetition_penalty=1.0).ids == answer
+
+
+def test_the_context_ends_an_answer_and_refuses_a_prompt(load, folder, pack, engine, answer):
+    size = len(engine.generate(PROMPT, max_new_tokens=1).prompt_ids)
+    small = load(folder, pack=pack, max_context=size + 3)
+    run = small.generate(PROMPT, drafters=["head", Scripted(answer)])
+    assert (run.ids, run.finish_reason) == (answer[:3], "context")
+    with pytest.raises(InputError, match=rf"has {size + 3} tokens.*context of {size + 3}"):
+        small.generate(PROMPT + "!?!")
+
+
+def test_a_seed_gives_one_text_and_an_unseeded_run_records_its_own(engine):
+    first = engine.generate(PROMPT, temperature=1, max_new_tokens=30)
+    other = engine.generate(PROMPT, temperature=1, max_new_tokens=30, seed=first.seed + 1)
+    again = engine.generate(PROMPT, temperature=1, max_new_tokens=30, seed=first.seed, drafters=())
+    assert first.ids == again.ids != other.ids
+
+
+def test_nothing_of_one_request_is_drafted_in_the_next(engine):
+    first, second = (engine.generate(PROMPT, max_new_tokens=60, drafters="copy") for _ in "ab")
+    assert [r.drafted for r in first.rounds] == [r.drafted for r in second.rounds]
+
+
+def test_open_streams_do_not_disturb_each_other(engine, answer):
+    ours, other = engine.stream(PROMPT, max_new_tokens=40), engine.stream("red fox")
+    for _ in ours:
+        next(other)
+    assert ours.generation.ids == answer
+
+
+def test_a_stream_may_move_between_threads(engine, answer):
+    stream = engine.stream(PROMPT, max_new_tokens=40)
+    while stream.generation is None:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(next, stream).result()
+    assert stream.generation.ids == answer
+    assert torch.is_grad_enabled()
+
+
+def test_a_cancelled_or_dropped_stream_frees_its_cache(engine, answer, monkeypatch):
+    monkeypatch.setattr(engine, "_new_workspace", lambda: pytest.fail("a second cache was made"))
+    stream = engine.stream(PROMPT, compare=True)
+    next(stream)
+    stream.cancel()
+    assert (list(stream), stream.generation) == ([], None)
+    next(engine.stream(PROMPT))
+    assert engine.generate(PROMPT, max_new_tokens=40).ids == answer
+
+
+def test_waiting_for_the_consumer_is_not_timed(engine, monkeypatch):
+    clock, waited = time.perf_counter, 0
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + waited)
+    stream = engine.stream(PROMPT, max_new_tokens=9, compare=True)
+    marks = []
+    for round_ in stream:
+        waited += 1000
+        marks.append(round_.plain)
+    assert marks == [False] * len(stream.generation.rounds) + [True] * 9
+    assert stream.generation.stats["decode_seconds"] < 1000
+    assert stream.generation.ar.stats["decode_seconds"] < 1000
+
+
+def test_figures_that_do_not_apply_are_none(engine):
+    run = engine.generate(PROMPT, max_new_tokens=4)
+    assert run.ar is run.speedup is run.identical is None
+    assert engine.generate(PROMPT, max_new_tokens=1, compare=True).speedup is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 0},
+        {"max_new_tokens": 2.5},
+        {"max_new_tokens": True},
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "hot"},
+        {"top_k": -1},
+        {"top_p": 1.5},
+        {"repetition_penalty": 0},
+        {"seed": 0.5},
+        {"stop": [""]},
+        {"stop": 3},
+        {"exit_layer": 7},
+        {"chat_template_kwargs": 3},
+        {"temprature": 1},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_refused_by_name_before_any_round(engine, options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        engine.stream(PROMPT, **options)
+
+
+def test_a_model_without_a_pack_copies_and_says_how_to_get_a_head(load, folder):
+    engine = load(folder)
+    assert engine.generate(PROMPT, max_new_tokens=2).possible_sources == ("copy", "model")
+    with pytest.raises(InputError, match="dssd train"):
+        engine.stream(PROMPT, drafters=["head"])
+    with pytest.raises(InputError, match="'guess' is not a drafter"):
+        engine.stream(PROMPT, drafters=["guess"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"device": "abacus"}, "abacus"), ({"max_context": 513}, "512"), ({"kernels": "x"}, "'x'")],
+)
+def test_bad_loading_options_are_refused(folder, options, cause):
+    with pytest.raises(InputError, match=cause):
+        Engine.load(folder, **options)

@@ -1,0 +1,44 @@
+"""SmolLM2-135M-Instruct with its shipped pack. The first run downloads 270 MB."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import dssd
+from dssd.defaults import SHIPPED_MODELS
+from dssd.pack import Pack
+from tests.tiny import REAL_MODEL, in_transformers
+
+PROMPT = "Repeat this and then explain it: A rolling stone gathers no moss. 日本語 😀"
+
+
+@pytest.fixture(scope="module")
+def real(load):
+    return load(REAL_MODEL)
+
+
+def test_it_writes_what_transformers_writes_in_fewer_passes(real):
+    run = real.generate(PROMPT, max_new_tokens=64, compare=True)
+    messages = [{"role": "user", "content": PROMPT}]
+    inputs = real.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    prompt = torch.tensor([inputs["input_ids"]])
+    expected = in_transformers(REAL_MODEL).generate(prompt, max_new_tokens=64)[0].tolist()
+    assert run.prompt_ids + run.ids == expected
+    assert run.identical
+    assert run.text == real.tokenizer.decode(run.ids, skip_special_tokens=True)
+    assert run.stats["tau"] > 1.5
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_the_shipped_head_drafts_well_alone(real, temperature):
+    options = {"temperature": temperature, "seed": 1, "max_new_tokens": 96}
+    run = real.generate("How do bees make honey?", drafters=["head"], compare=True, **options)
+    assert run.identical
+    assert set(run.sources) == {"head", "star", "model"}
+    assert run.stats["tau"] > 1.4
+
+
+def test_each_offered_model_ships_with_a_readable_pack():
+    packs = [Pack.load(folder) for folder in (Path(dssd.__file__).parent / "packs").iterdir()]
+    assert sorted(pack.model["name"] for pack in packs) == sorted(SHIPPED_MODELS)

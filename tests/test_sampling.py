@@ -1,0 +1,40 @@
+from collections import Counter
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from dssd.sampling import Sampler
+
+LOGITS = np.random.default_rng(0).normal(size=(9, 8)).astype(np.float32)
+
+
+def exact(logits, top_k, top_p):
+    scores = torch.tensor(logits)[None]
+    for warper in TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p):
+        scores = warper(None, scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(8, 1.0), (3, 1.0), (6, 0.7)])
+def test_two_token_frequencies_pass_a_chi_square_test(top_k, top_p):
+    draws, seen = 6000, Counter()
+    for seed in range(draws):
+        sampler = Sampler(0.7, top_k, top_p, seed=seed)
+        first = sampler.pick(LOGITS[8], [0])
+        seen[first, sampler.pick(LOGITS[first], [0, first])] += 1
+    expected = {
+        (a, b): draws * exact(LOGITS[8], top_k, top_p)[a] * exact(LOGITS[a], top_k, top_p)[b]
+        for a, b in product(range(8), repeat=2)
+    }
+    possible = {pair: count for pair, count in expected.items() if count}
+    assert set(seen) <= set(possible)
+    chi_square = sum((seen[pair] - count) ** 2 / count for pair, count in possible.items())
+    assert chi_square < len(possible) + 4 * (2 * len(possible)) ** 0.5
+
+
+@pytest.mark.parametrize("sampler", [Sampler(1e-300), Sampler(5, top_k=1), Sampler(5, top_p=0)])
+def test_the_narrowest_settings_are_greedy(sampler):
+    assert sampler.pick(LOGITS[0], [0]) == LOGITS[0].argmax()

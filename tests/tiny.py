@@ -1,0 +1,95 @@
+"""Tiny random checkpoints and scripted drafters."""
+
+import json
+from functools import cache
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from dssd import Draft
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PROSE = "one two three red fox user assistant the cat sat on a mat and ran to it 日本語 😀 é "
+
+
+@cache
+def byte_level_tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<s>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([PROSE * 3], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        add_bos_token=True,
+        eos_token="<|im_end|>",
+        chat_template=TEMPLATE,
+    )
+
+
+def save_model(folder, dtype=torch.float32, seed=0, generation=None, shard="1GB", **changes):
+    """Sizes are odd on purpose: none is a multiple of a vector's width."""
+    settings = {
+        "vocab_size": 323,
+        "hidden_size": 60,
+        "intermediate_size": 77,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.15,
+        "eos_token_id": None,
+    }
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**settings | changes))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms and biases start constant, which would hide faults
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_level_tokenizer().save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps(generation or {}))
+    return folder
+
+
+def in_transformers(folder):
+    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+class Scripted:
+    """Drafts a known answer, `reach` tokens a round, each beside any decoys."""
+
+    sources = ("draft",)
+    costly = False
+
+    def __init__(self, answer, reach=8, decoys=0):
+        self.answer, self.reach, self.decoys = answer, reach, decoys
+
+    def start(self, prompt_ids, sampler):
+        self.written = 0
+
+    def commit(self, ids):
+        self.written += len(ids)
+
+    def propose(self, nodes):
+        return [self._after(self.written + len(node.path), len(node.path)) for node in nodes]
+
+    def _after(self, at, depth):
+        if at >= len(self.answer) or depth >= self.reach:
+            return []
+        if not self.decoys:
+            return [Draft(self.answer[at], 1.0, "draft")]
+        tokens = [(self.answer[at] + step) % 300 for step in range(self.decoys, 0, -1)]
+        return [
+            Draft(token, 1 / (self.decoys + 1), "draft") for token in [*tokens, self.answer[at]]
+        ]
