@@ -45,7 +45,9 @@ class Pack:
     def save(self, folder: Path) -> None:
         tensors = {"frequent": self.frequent.int()}
         for name, linear in self.head.parts().items():
-            tensors |= {f"{name}.{key}": part.cpu() for key, part in linear.tensors().items()}
+            tensors |= {
+                f"{name}.{key}": part.cpu().clone() for key, part in linear.tensors().items()
+            }
         data = save(tensors)
         manifest = {
             "format": FORMAT,

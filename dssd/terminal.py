@@ -6,12 +6,18 @@ from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from dssd.generation import Generation, Piece
 from dssd.progress import Progress
 
-STYLES = {"copy": "cyan", "head": "yellow underline", "star": "magenta italic"}
+STYLES = {
+    "copy": Style(color="cyan"),
+    "head": Style(color="yellow", underline=True),
+    "star": Style(color="magenta", italic=True),
+}
 # A terminal would obey these, so it is shown their pictures instead.
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}
 _CONTROLS |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
@@ -39,7 +45,7 @@ def progress_bars(keep: bool) -> Iterator[Progress]:
 
         def report(stage: str, fraction: float) -> None:
             if stage not in tasks:
-                tasks[stage] = display.add_task(stage, total=1, completed=fraction)
+                tasks[stage] = display.add_task(stage, total=1)
             display.update(tasks[stage], completed=fraction)
             if keep and not console.is_terminal and (stage, int(10 * fraction)) not in logged:
                 logged.add((stage, int(10 * fraction)))
@@ -51,8 +57,8 @@ def progress_bars(keep: bool) -> Iterator[Progress]:
 def write_pieces(console: Console, pieces: Iterable[Piece]) -> None:
     """Coloured on a terminal. Anything else gets the exact text, in UTF-8."""
     if console.is_terminal:
-        parts = ((harmless(text), STYLES.get(source, "")) for text, source in pieces)
-        console.print(Text.assemble(*parts), end="", soft_wrap=True)
+        parts = (Segment(harmless(text), STYLES.get(source)) for text, source in pieces)
+        console.print(Segments(parts), soft_wrap=True)
     else:
         sys.stdout.buffer.write("".join(text for text, _ in pieces).encode())
         sys.stdout.buffer.flush()
@@ -62,7 +68,7 @@ def summary(run: Generation, labels: dict[str, str]) -> Text:
     stats, text = run.stats, Text()
     for source, label in labels.items():
         share = stats["by_source"].get(source, 0) / stats["tokens"]
-        text.append(label, STYLES.get(source, "")).append(f" {share:.0%}   ")
+        text.append(label, STYLES.get(source)).append(f" {share:.0%}   ")
     text.append(f"\nTokens: {stats['tokens']} ({run.finish_reason})")
     if run.seed is not None:
         text.append(f", seed {run.seed}")

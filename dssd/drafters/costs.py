@@ -28,6 +28,7 @@ def measure_costs(runner: Runner) -> PassCosts:
     """Time real passes. Other work can only slow a pass, so the fastest of each counts."""
     far, middle = min(FAR_CONTEXT, runner.slots - SPARE_SLOTS), 8
     cases = [(rows, 0) for rows in SIZES] + [(middle, far)]
+    runner.verify(chain([0], 0))  # the first pass may have to compile
     fastest, began = np.full(len(cases), np.inf), time.perf_counter()
     for _ in range(REPEATS):
         for index, (rows, context) in enumerate(cases):

@@ -90,5 +90,5 @@ class PromptEncoder:
             alias = self._alias(spelling)
             edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": token.normalized}
             backend.add_tokens([AddedToken(alias, **edges)])
-            true_ids[backend.token_to_id(alias)] = id_
+            true_ids[backend.encode(alias, add_special_tokens=False).ids[0]] = id_
         return backend, true_ids

@@ -12,7 +12,7 @@ from dssd.kernels.cpu.launch import launch
 from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, NORM, ROTATE, STEP, STORE
 from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, aligned_zeros, round_up
 from dssd.kernels.cpu.tile import STRIP
-from dssd.kernels.layout import COLUMNS, SLOT, Layout
+from dssd.kernels.layout import COLUMNS, PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout
 from dssd.kernels.protocol import Floats, Ops
 
 
@@ -33,7 +33,7 @@ class Recorder:
         self.limits = np.full(COLUMNS, np.iinfo(np.int32).max, np.uint32)
 
     def embed(self, matrix: PackedMatrix) -> Value:
-        self._limit(slice(1), matrix.outputs)
+        self._limit(TOKEN, matrix.outputs)
         width = matrix.inputs
         return self._add(EMBED, Value(width), width=width, data=matrix.panels, kind=matrix.kind)
 
@@ -60,8 +60,9 @@ class Recorder:
 
     def attend(self, qkv: Value, cache: BlockCache, layer: int) -> Value:
         shape = cache.attention
-        self._limit(slice(1, 2), cache.sequences)
-        self._limit(slice(2, None), cache.slots)
+        self._limit(SEQUENCE, cache.sequences)
+        self._limit([POSITION, SLOT, *range(PATH, COLUMNS)], cache.slots)
+        self._limit(PREFIX, cache.slots + 1)
         needed = attention.scratch_floats(
             shape.heads // shape.kv_heads, shape.head_dim, cache.slots
         )
@@ -81,19 +82,19 @@ class Recorder:
         return self._add(ATTEND, Value(shape.heads * shape.head_dim), **fields)
 
     def store(self, table: Floats, x: Value) -> None:
-        self._limit(slice(SLOT, SLOT + 1), len(table))
+        self._limit(SLOT, len(table))
         self.steps.append({"op": STORE, "x": x, "width": x.width, "data": table})
 
     def load(self, table: Floats, column: int = SLOT) -> Value:
         slots, width = table.shape
-        self._limit(slice(column, column + 1), slots)
+        self._limit(column, slots)
         return self._add(LOAD, Value(width), width=width, data=table, column=column)
 
     def _add(self, op: int, out: Value, **fields: Any) -> Value:
         self.steps.append({"op": op, "out": out, **fields})
         return out
 
-    def _limit(self, columns: slice, size: int) -> None:
+    def _limit(self, columns: int | list[int], size: int) -> None:
         self.limits[columns] = np.minimum(self.limits[columns], size)
 
 
