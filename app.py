@@ -136,8 +136,8 @@ def build(worker: Worker) -> gr.Blocks:
         # The worker does the queueing, and Generate may follow Stop at once.
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)
-        starts = [generate.click, prompt.submit, picker.load_input_event.then]
-        gr.on(starts, events.generate, [prompt, model, *settings], results, **streamed)
+        for start in (generate.click, prompt.submit, picker.load_input_event.then):
+            start(events.generate, [prompt, model, *settings], results, **streamed)
         stop.click(events.stop, **streamed)
         page.unload(events.stop)
     queued: gr.Blocks = page.queue(max_size=256, api_open=False)
@@ -151,16 +151,17 @@ def _theme() -> gr.Theme:
     theme = gr.themes.Base(
         primary_hue="teal", secondary_hue="teal", neutral_hue="zinc", radius_size="lg", font=fonts
     )
-    return theme.set(**colours, **dark, block_title_text_weight="600")
+    return theme.set(**colours, **dark, block_title_text_weight="600", block_radius="12px")
 
 
 def main() -> None:
     """Serve the page on loopback, unless Gradio's own variables say otherwise."""
     worker = Worker()
     worker.submit(Job(defaults.models()[0]))
+    styles = "".join(map(static.read, ("theme.css", "page.css", "results.css")))
     build(worker).launch(
         theme=_theme(),
-        css_paths=[STATIC / name for name in ("theme.css", "page.css", "results.css")],
+        head=f"<style>{styles}</style>",  # as `css`, Gradio would drop the container queries
         allowed_paths=[str(script) for script in STATIC.glob("*.js")],
         footer_links=[],
         ssr_mode=False,

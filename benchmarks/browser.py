@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
 
 
 @contextmanager
@@ -43,3 +43,12 @@ def demo(model: str) -> Iterator[str]:
     finally:
         server.kill()
         server.wait()
+
+
+def set_length(page: Page, tokens: int) -> None:
+    page.get_by_label("number input for Length").fill(str(tokens))
+
+
+def ask(page: Page, prompt: str) -> None:
+    page.locator("#prompt textarea").fill(prompt)
+    page.click("#generate")

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import chromium, demo
+from benchmarks.browser import ask, chromium, demo, set_length
 from dssd import Generation, Round
 from render import tokens_html
 from render.markup import fill, player_html
@@ -42,15 +42,6 @@ def page(browser, address):
     yield page
     page.close()
     assert faults == []
-
-
-def set_length(page, tokens):
-    page.get_by_label("number input for Length").fill(str(tokens))
-
-
-def ask(page, prompt):
-    page.locator("#prompt textarea").fill(prompt)
-    page.click("#generate")
 
 
 def test_an_example_streams_in_colour_and_ends_with_its_figures(page, load):

@@ -8,7 +8,8 @@ from dssd.tree import Node
 
 # For each length of match, longest first: a token that followed it `count` times out of `total`
 # gets count / (total + doubt). The doubts are fitted to answers that the models wrote.
-DOUBT = {12: 0.06, 8: 0.15, 5: 0.3, 3: 0.6, 2: 1.5, 1: 5.0}
+DOUBT = {12: 0.1, 8: 0.25, 5: 0.45, 3: 0.8, 2: 1.4, 1: 4.5}
+RUNNER_UP_DOUBT = 7.0  # for a match that is not the longest
 LONGEST = max(DOUBT)
 FOLLOWERS = 4  # kept for each n-gram, so that the work per token is bounded
 
@@ -59,8 +60,9 @@ class CopyDrafter:
         for length, doubt in DOUBT.items():
             followers = self._index.get(tail[-length:]) if length <= len(tail) else None
             if followers is not None and followers.total > matches:  # else it has nothing to add
+                weight = left / (followers.total + (RUNNER_UP_DOUBT if matches else doubt))
                 matches = followers.total
                 for token, count in followers.counts.items():
-                    chances[token] = chances.get(token, 0) + left * count / (matches + doubt)
-                left *= doubt / (matches + doubt)
+                    chances[token] = chances.get(token, 0) + weight * count
+                left -= weight * matches
         return [Draft(token, chance, "copy") for token, chance in chances.items()]
