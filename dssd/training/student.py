@@ -20,7 +20,7 @@ WIDTH = 512
 FREQUENT = 8192  # tokens that the head always scores
 FREQUENT_IN_TRAINING = 3072  # to which a step adds its own texts' tokens
 TEACHER_TEMPERATURE = 0.6  # a draft has to be the model's first choice, so lean towards that
-STATE_LOSS = 2.0
+STATE_LOSS = 8.0  # the weight of matching the final state, beside matching the logits
 DROPOUT = 0.1
 
 
