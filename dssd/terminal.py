@@ -31,6 +31,7 @@ def harmless(text: str) -> str:
 def progress_bars(keep: bool) -> Iterator[Progress]:
     """A bar for each stage, on standard error. With `keep`, they stay, and a log gets lines."""
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal
     columns = bars.Progress.get_default_columns()
     tasks: dict[str, bars.TaskID] = {}
     logged: set[tuple[str, int]] = set()
@@ -40,14 +41,13 @@ def progress_bars(keep: bool) -> Iterator[Progress]:
         console=console,
         transient=not keep,
         refresh_per_second=4,
-        disable=not console.is_terminal,
     ) as display:
 
         def report(stage: str, fraction: float) -> None:
             if stage not in tasks:
                 tasks[stage] = display.add_task(stage, total=1)
             display.update(tasks[stage], completed=fraction)
-            if keep and not console.is_terminal and (stage, int(10 * fraction)) not in logged:
+            if keep and console.quiet and (stage, int(10 * fraction)) not in logged:
                 logged.add((stage, int(10 * fraction)))
                 print(f"{stage}: {fraction:.0%}", file=sys.stderr, flush=True)
 

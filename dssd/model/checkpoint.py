@@ -16,10 +16,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from dssd.errors import InputError
 from dssd.kernels.protocol import Attention
-from dssd.model.hub import fetch
+from dssd.model.hub import fetch_settings, fetch_weights
 from dssd.progress import Progress, silent
 
-SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -33,9 +32,11 @@ class Checkpoint:
         # For records that may be shared, which should not give away where a folder is.
         self.label = Path(self.name).expanduser().resolve().name if self._local else self.name
         with self._reading():
-            self._folder = self._find(SETTINGS_FILES, ["config.json", "tokenizer.json"], silent)
+            self._folder = (
+                Path(self.name).expanduser() if self._local else fetch_settings(self.name)
+            )
             if not (self._folder / "config.json").is_file():
-                raise InputError(f"{self.name} has no config.json, so it is not a model folder.")
+                raise InputError(f"{self.name!r} has no config.json, so it is not a model folder.")
             self._refuse_unsupported(self._json("config.json"))
             self.config: Any = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
             self.attention = self._attention()
@@ -83,18 +84,14 @@ class Checkpoint:
         with self._reading():
             shards = set(self._json("model.safetensors.index.json").get("weight_map", {}).values())
             names = sorted(shards) or ["model.safetensors"]
-            folder = self._find(names, names, self._progress)
-            for path in (folder / name for name in names):
+            if not self._local:
+                fetch_weights(self.name, self._folder, names, self._progress)
+            for path in (self._folder / name for name in names):
                 if not path.is_file():
                     raise InputError(f"{self.name} has no {path.name}. Only safetensors are read.")
                 with safe_open(path, "pt") as file:
                     files |= dict.fromkeys(file.keys(), path)
         return files
-
-    def _find(self, patterns: list[str], needed: list[str], progress: Progress) -> Path:
-        if self._local:
-            return Path(self.name).expanduser()
-        return fetch(self.name, patterns, needed, progress)
 
     def _json(self, name: str) -> dict[str, Any]:
         path = self._folder / name
@@ -130,6 +127,6 @@ class Checkpoint:
         except InputError:
             raise
         except Exception as error:  # each library has its own kinds, and tokenizers has none
-            cause = " ".join(str(error).split()[:40])
+            cause = str(error).strip().partition("\n")[0]
             hint = "" if self._local else " It is no folder, so it was looked up on the Hub."
             raise InputError(f"Cannot load the model {self.name!r}.{hint} {cause}") from error

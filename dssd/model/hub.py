@@ -1,7 +1,6 @@
 """Downloads a model's files from the Hugging Face Hub."""
 
 import io
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,30 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tqdm import tqdm
 
-from dssd.progress import Progress
+from dssd.progress import Progress, silent
+
+SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
+# A cache may hold only what some other program needed, such as the tokenizer.
+SIGNS_OF_A_WHOLE_MODEL = ("config.json", "tokenizer_config.json", "generation_config.json")
 
 
-def fetch(name: str, patterns: list[str], needed: Sequence[str], progress: Progress) -> Path:
-    """The folder with the files that match. If the needed ones are cached, it uses no network."""
+def fetch_settings(name: str) -> Path:
+    """The folder with all of a model but its weights. If that is cached, no network is used."""
     with suppress(LocalEntryNotFoundError):
-        cached = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-        if all((cached / file).is_file() for file in needed):
+        cached = Path(snapshot_download(name, allow_patterns=SETTINGS, local_files_only=True))
+        if all((cached / file).is_file() for file in SIGNS_OF_A_WHOLE_MODEL):
             return cached
+    return Path(snapshot_download(name, allow_patterns=SETTINGS, tqdm_class=_reporter(silent)))
 
+
+def fetch_weights(name: str, folder: Path, files: list[str], progress: Progress) -> None:
+    """Add files to the folder of a model's settings, which is named for their revision."""
+    if not all((folder / file).is_file() for file in files):
+        bar = _reporter(progress)
+        snapshot_download(name, revision=folder.name, allow_patterns=files, tqdm_class=bar)
+
+
+def _reporter(progress: Progress) -> Any:
     class Reporter(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
@@ -28,4 +41,4 @@ def fetch(name: str, patterns: list[str], needed: Sequence[str], progress: Progr
             if self.unit == "B" and self.n and self.total:
                 progress(f"Downloading {self.total / 1e6:,.0f} MB", min(1, self.n / self.total))
 
-    return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Reporter))
+    return Reporter

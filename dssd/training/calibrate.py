@@ -51,4 +51,4 @@ def calibrate(student: Student, texts: Sequence[Text]) -> tuple[Calibration, dic
         "top_4": share(hits[0].sum()),
         "top_1_ahead": share(hits[1, 0]),
     }
-    return Calibration(share(listed), first, ahead), accuracy
+    return Calibration(share(listed) if tokens else 1.0, first, ahead), accuracy

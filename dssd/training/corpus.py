@@ -42,7 +42,8 @@ class Text:
 class Author:
     """Decides each token of one text. It yields (token, role) and is sent the next logits."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, slots: int) -> None:
+        self._longest_opening = slots // 2
         self._tokenizer = tokenizer = model.checkpoint.tokenizer
         self._ends = model.checkpoint.end_ids
         self._before, self._after = "", None
@@ -63,7 +64,7 @@ class Author:
 
         chat = self._after is not None
         opening = self._tokenizer.encode(self._before + brief.opening, add_special_tokens=not chat)
-        yield from emit(opening or [0], GIVEN)
+        yield from emit(opening[: self._longest_opening] or [0], GIVEN)
         if chat:
             for length in range(brief.most):
                 if length < brief.least:
@@ -102,7 +103,7 @@ def _write_texts(
         states = forward(ops, model.embedding, model.layers, cache, (exit_layer, model.depth))
         return [*states, ops.linear(states[-1], model.output)]
 
-    program, author = model.kernels.compile(compute, batch), Author(model)
+    program, author = model.kernels.compile(compute, batch), Author(model, slots)
     scripts = (author.write(random.Random(f"{seed} {number}")) for number in count())
     writers = [next(scripts) for _ in range(batch)]
     written = [[next(writer)] for writer in writers]

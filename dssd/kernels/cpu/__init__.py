@@ -29,6 +29,8 @@ class CpuKernels:
         plural = "s" if self.threads > 1 else ""
         self.name = f"Numba {INSTRUCTION_SET.upper()}, {self.threads} thread{plural}"
         self._slabs = Slabs()
+        # PyTorch, which loads and trains, counts the host's cores even inside a container.
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 
     def free_memory(self) -> int:
         return int(psutil.virtual_memory().available)
