@@ -19,7 +19,7 @@ from dssd.sampling import Sampler
 from dssd.tree import Node, Tree
 
 UNLIKELY = 0.03  # no path below this is worth a row
-WAVE_YIELD = 0.5  # tokens that a costly drafter adds at a node where the others have no idea
+WAVE_YIELD = 0.35  # tokens that a costly drafter adds at a node where the others have no idea
 MEMORY = 0.98  # how much of a running total each update keeps
 PRIOR = 2.0  # the imagined right guesses that a drafter starts with
 
