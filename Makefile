@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/.demo
-	$(BIN)/python app.py
+	$(BIN)/dssd demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest

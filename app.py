@@ -118,7 +118,7 @@ def build(worker: Worker) -> gr.Blocks:
                 model_line = _view("model_line")
                 with gr.Accordion("Settings", open=False):
                     settings = [
-                        gr.Slider(1, 2048, 192, step=1, precision=0, label="Length in tokens"),
+                        gr.Slider(1, 2048, 256, step=1, precision=0, label="Length in tokens"),
                         gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy."),
                         gr.Number(0, precision=0, label="Seed", info="For temperatures above 0."),
                         gr.CheckboxGroup(
@@ -156,6 +156,7 @@ def _theme() -> gr.Theme:
 
 def main() -> None:
     """Serve the page on loopback, unless Gradio's own variables say otherwise."""
+    defaults.collect_garbage_rarely()
     worker = Worker()
     worker.submit(Job(defaults.models()[0]))
     styles = "".join(map(static.read, ("theme.css", "page.css", "results.css")))

@@ -119,6 +119,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    defaults.collect_garbage_rarely()
     try:
         args.run(args)
     except InputError as error:

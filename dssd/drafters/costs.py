@@ -11,7 +11,7 @@ from dssd.model.runner import SPARE_SLOTS, Runner
 
 SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 FAR_CONTEXT = 768
-REPEATS, PATIENCE = 3, 1.5  # after that many seconds, no further repeat is begun
+REPEATS, PATIENCE = 3, 0.5  # after that many seconds, no further repeat is begun
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class Planner:
                 claimed = sum(draft.probability for draft in drafts)
                 share = left * min(account.trust, 0.99 / max(claimed, 1e-9))
                 for draft in drafts:
-                    if not 0 <= (token := draft.token) < self._vocabulary:
+                    if not 0 <= (token := int(draft.token)) < self._vocabulary:
                         raise InputError(f"A drafter proposed {token}, which is no token's id.")
                     chances[token] = chances.get(token, 0) + share * draft.probability
                     credit[token] = max(
