@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 
 from dssd.kernels.protocol import Activations, Cache, Kernels, Linear, Matrix, Ops
@@ -41,6 +43,15 @@ def forward(
     return [states[tap] for tap in taps]
 
 
+def _concatenate(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """In NumPy's memory: glibc often fails to reuse PyTorch's aligned blocks, so a temporary for
+    each layer would add up to most of a second copy of the model.
+    """
+    dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+    raw = np.concatenate([part.to(dtype).view(torch.uint8).numpy() for part in parts])
+    return torch.from_numpy(raw).view(dtype)
+
+
 def read_layer(checkpoint: Checkpoint, index: int) -> Layer[Linear]:
     config, shape, layer = checkpoint.config, checkpoint.attention, f"model.layers.{index}"
     hidden, mlp = config.hidden_size, config.intermediate_size
@@ -49,7 +60,9 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer[Linear]:
     def join(block: str, inputs: int, outputs: dict[str, int], norm: str | None = None) -> Linear:
         def stack(part: str, *rest: int) -> torch.Tensor:
             names = {f"{layer}.{block}.{name}_proj.{part}": size for name, size in outputs.items()}
-            return torch.cat([checkpoint.tensor(name, size, *rest) for name, size in names.items()])
+            return _concatenate(
+                [checkpoint.tensor(name, size, *rest) for name, size in names.items()]
+            )
 
         biased = config.mlp_bias if block == "mlp" else config.attention_bias
         return Linear(

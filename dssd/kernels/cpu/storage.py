@@ -49,11 +49,14 @@ class Slabs:
 
 
 def _in_strips(by_output: torch.Tensor, gated: bool) -> torch.Tensor:
-    """[outputs, inputs] -> [panels, PANEL, inputs], padded, with gates beside their values."""
+    """[outputs, inputs] -> [groups, parts, inputs, PANEL]: a view, unless it needs padding.
+
+    A gated matrix has two parts, so that each panel of gates lies beside its values.
+    """
     parts = by_output.unflatten(0, (2 if gated else 1, -1))
     if missing := -parts.shape[1] % (PANEL if gated else STRIP):
         parts = F.pad(parts, (0, 0, 0, missing))
-    return parts.unflatten(1, (-1, PANEL)).transpose(0, 1).flatten(0, 1)
+    return parts.unflatten(1, (-1, PANEL)).permute(1, 0, 3, 2)
 
 
 class PackedMatrix:
@@ -67,9 +70,9 @@ class PackedMatrix:
         self.gated, self.eps = linear.gated, linear.eps
         self.outputs, self.inputs = len(weight) // (2 if self.gated else 1), weight.shape[1]
 
-        panels = _in_strips(weight.view(bits), self.gated).transpose(1, 2)
+        panels = _in_strips(weight.view(bits), self.gated)
         packed = torch.from_numpy(slabs.take(panels.nbytes)).view(bits).view(panels.shape)
-        self.panels = packed.copy_(panels).numpy()
+        self.panels = packed.copy_(panels).flatten(0, 1).numpy()
         self.scale, self.bias = map(self._per_output, (linear.scale, linear.bias))
         self.norm = None
         if linear.norm is not None:
