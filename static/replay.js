@@ -12,6 +12,7 @@ class Lane {
     this.times = timeline.map(([time]) => time);
     this.end = this.times.at(-1) ?? 0;
     this.shown = this.tokens.length;
+    this.text.scrollTop = this.text.scrollHeight;
   }
 
   show(time) {

@@ -145,6 +145,13 @@ def test_text_stays_text_and_a_reader_who_scrolled_up_is_left_there(page):
     assert page.evaluate(send, [*lines, lines[1]]) == 0
 
 
+def test_an_emptied_setting_gets_a_message(page):
+    page.get_by_label("number input for Length").fill("")
+    page.get_by_label("Seed").fill("-1")
+    ask(page, LONG)
+    expect(page.get_by_role("alert")).to_contain_text("must be a whole number", timeout=20_000)
+
+
 def test_nothing_overflows_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 800})
     ask(page, LONG)
