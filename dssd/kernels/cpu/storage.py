@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import DTypeLike, NDArray
 
 from dssd.kernels.cpu.attention import BLOCK
-from dssd.kernels.cpu.simd import INSTRUCTION_SET
-from dssd.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, PANEL, STRIP
+from dssd.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, KINDS, PANEL, STRIP
 from dssd.kernels.protocol import Attention, Floats, Linear
 
 _KINDS = {
@@ -64,8 +63,8 @@ class PackedMatrix:
 
     def __init__(self, linear: Linear, slabs: Slabs) -> None:
         weight = linear.weight
-        if weight.dtype == torch.float16 and INSTRUCTION_SET == "sse":
-            weight = weight.float()  # which is exact; such a processor cannot widen on the fly
+        if weight.dtype == torch.float16 and FLOAT16 not in KINDS:
+            weight = weight.float()  # which is exact
         self.kind, bits = _KINDS[weight.dtype]
         self.gated, self.eps = linear.gated, linear.eps
         self.outputs, self.inputs = len(weight) // (2 if self.gated else 1), weight.shape[1]

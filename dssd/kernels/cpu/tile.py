@@ -22,6 +22,8 @@ NEAR_BYTES = 2048
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
 ITEM_BYTES = (4, 2, 2, 1)
+# Older x86 processors have no instruction that widens a float16, so no code may ask for one.
+KINDS = [FLOAT32, BFLOAT16, INT8, *([] if simd.INSTRUCTION_SET == "sse" else [FLOAT16])]
 
 
 def _widen(b: Any, kind: int, at: Any) -> list[Any]:
@@ -92,7 +94,7 @@ def _tile(b: Any, kind: Any, rows: Any, *values: Any) -> None:
     done = b.append_basic_block()
     switch = b.switch(b.add(b.mul(rows, I64(len(ITEM_BYTES))), kind), done)
     for height in range(1, TILE_ROWS + 1):
-        for case in range(len(ITEM_BYTES)):
+        for case in KINDS:
             block = b.append_basic_block()
             switch.add_case(I64(height * len(ITEM_BYTES) + case), block)
             b.position_at_end(block)
@@ -138,7 +140,7 @@ def multiply(
 @primitive(types.void(*[types.int64] * 3))
 def widen_line(b: Any, kind: Any, line: Any, out: Any) -> None:
     """Write one line of a panel as PANEL float32 values."""
-    for case in range(len(ITEM_BYTES)):
+    for case in KINDS:
         with b.if_then(b.icmp_signed("==", kind, I64(case))):
             for half, value in enumerate(_in_column_order(b, case, _widen(b, case, line))):
                 simd.emit_store(b, b.add(out, I64(4 * half * LANES)), value)
