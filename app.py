@@ -17,7 +17,13 @@ from render.feed import ModelFeed, RunFeed
 from render.markup import fill
 
 TICK = 0.1  # seconds between updates, which take processor time from the run being measured
-DRAFTERS = {"copy": "Copy from context", "head": "Exit head"}
+DRAFTERS = {
+    "copy": "Copy from context",
+    "head": "Exit head",
+    "phrase": "Common phrases",
+    "draft": "Draft model",
+}
+EXIT_LAYERS = ("auto", "0", "2", "4", "8")
 STATIC = Path(static.__file__).parent
 FEED_MODULE = f"/gradio_api/file={quote((STATIC / 'feed.js').as_posix())}"
 FOLLOW_FEED = f"""
@@ -51,13 +57,15 @@ class Events:
         temperature: float,
         seed: int | None,
         drafters: list[str],
+        exit_layer: str,
         compare: bool,
     ) -> AsyncIterator[str]:
         options = {
             "max_new_tokens": length,
             "temperature": temperature,
             "seed": seed,
-            "drafters": None if set(drafters) == set(DRAFTERS) else drafters,  # all that it has
+            "drafters": drafters,
+            "exit_layer": int(exit_layer) if exit_layer.isdecimal() else "auto",
             "compare": compare,
         }
         visitor, job = request.session_hash, Job(model, prompt or "", options)
@@ -105,9 +113,20 @@ def build(worker: Worker) -> gr.Blocks:
                 with gr.Row():
                     generate = gr.Button("Generate", variant="primary", scale=2, elem_id="generate")
                     stop = gr.Button("Stop", min_width=80, elem_id="stop")
+                exit_layer = gr.Radio(
+                    EXIT_LAYERS,
+                    value="auto",
+                    label="Exit layer",
+                    info="Layers that run before the head guesses. Auto picks the fastest.",
+                    elem_id="exit-layer",
+                    render=False,
+                )
                 picker = gr.Examples(
-                    [[text] for text in examples.values()],
-                    prompt,
+                    [
+                        [each["prompt"], each.get("exit_layer", "auto")]
+                        for each in examples.values()
+                    ],
+                    [prompt, exit_layer],
                     example_labels=list(examples),
                     cache_examples=False,
                     elem_id="examples",
@@ -125,7 +144,9 @@ def build(worker: Worker) -> gr.Blocks:
                             [(label, name) for name, label in DRAFTERS.items()],
                             value=list(DRAFTERS),
                             label="Drafters",
+                            info="Any that the model lacks are left out.",
                         ),
+                        exit_layer.render(),
                         gr.Checkbox(True, label="Compare with plain decoding"),
                     ]
             with gr.Column(scale=3, min_width=320):

@@ -61,8 +61,8 @@ def compare_with_python(browser: Browser) -> None:
     with demo(MODEL) as address, open_page(browser, address) as page:
         page.get_by_role("button", name="Settings").click()
         set_length(page, NEW_TOKENS)
-        for name, prompt in EXAMPLES.items():
-            figures = []
+        for name, example in EXAMPLES.items():
+            prompt, figures = example["prompt"], []
             for _ in range(REPEATS):
                 ask(page, prompt)
                 page.wait_for_function("!document.querySelector('.stat')", polling=250)

@@ -1,13 +1,18 @@
 """The `dssd` command. Each subcommand imports what it needs, so that help comes at once."""
 
 import argparse
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from dssd import defaults
 from dssd.errors import InputError
+
+LOADING = ("device", "draft_model", "pack", "max_context")
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -16,20 +21,32 @@ def _demo(args: argparse.Namespace) -> None:
     app.main()
 
 
+def _read_text(file: str | int, name: str) -> str:
+    try:
+        with open(file, encoding="utf-8-sig", closefd=isinstance(file, str)) as opened:
+            return opened.read()
+    except UnicodeDecodeError as error:
+        raise InputError(f"The {name} is not UTF-8 text: {error.reason}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read the {name} from {file}: {error.strerror}.") from error
+
+
 def _read_prompt(given: str | None) -> str:
     if given not in (None, "-"):
         return str(given)
     if given is None and sys.stdin.isatty():
         raise InputError("Give a prompt, or pipe one in.")
-    try:
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as piped:
-            return piped.read()
-    except UnicodeDecodeError as error:
-        raise InputError(f"The prompt is not UTF-8 text: {error.reason}.") from error
+    return _read_text(sys.stdin.fileno(), "prompt")
+
+
+def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: vars(args)[name] for name in names if name in args}
 
 
 def _generate(args: argparse.Namespace) -> None:
     prompt: Any = _read_prompt(args.prompt)
+    if "prediction_file" in args:
+        args.prediction = _read_text(args.prediction_file, "prediction")
 
     from rich.console import Console
 
@@ -37,12 +54,11 @@ def _generate(args: argparse.Namespace) -> None:
     from dssd.options import Options
     from render.sources import describe
 
-    options = {name: value for name, value in vars(args).items() if name in Options.names()}
+    options = _given(args, Options.names())
     if args.system is not None:
         prompt = [{"role": "system", "content": args.system}, {"role": "user", "content": prompt}]
     with terminal.progress_bars(keep=False) as progress:
-        loading = {"device": args.device, "pack": args.pack, "max_context": args.max_context}
-        engine = Engine.load(args.model, progress=progress, **loading)
+        engine = Engine.load(args.model, progress=progress, **_given(args, LOADING))
     stream, out = engine.stream(prompt, **options), Console()
     for round_ in stream:
         if not round_.plain:
@@ -55,22 +71,57 @@ def _generate(args: argparse.Namespace) -> None:
         err.print("", terminal.summary(run, labels), sep="\n", soft_wrap=True)
 
 
+def _bench(args: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from dssd import terminal
+    from dssd.bench.records import Plan
+    from dssd.bench.run import run_benchmark
+    from dssd.bench.tables import tables
+    from dssd.files import check_writable, write_atomically
+
+    if "json" in args:
+        if args.json.is_dir() or ("prompts" in args and Path(args.prompts).resolve() == args.json):
+            raise InputError(f"--json needs a file of its own, not {args.json}.")
+        check_writable(args.json.parent)
+    plan = Plan(**_given(args, (f.name for f in fields(Plan))), loading=_given(args, LOADING))
+    with terminal.progress_bars(keep=True) as progress:
+        report = run_benchmark(plan, progress)
+    if "json" in args:
+        write_atomically(args.json, f"{json.dumps(report, indent=2)}\n".encode())
+    console = Console(width=None if sys.stdout.isatty() else 120)
+    for part in tables(report):
+        console.print(part)
+    if report["prompts"]["unfinished"]:
+        raise KeyboardInterrupt
+
+
 def _train(args: argparse.Namespace) -> None:
     from dssd import terminal
     from dssd.training.train import train
 
-    names = ("out", "tokens", "steps", "device", "keep_corpus")
-    given = {name: value for name, value in vars(args).items() if name in names}
+    names = ("out", "minutes", "tokens", "steps", "prompts", "start_from", "keep_corpus", *LOADING)
     with terminal.progress_bars(keep=True) as progress:
-        pack, folder = train(args.model, progress=progress, **given)
-    first, four = pack.held_out["top_1"], pack.held_out["top_4"]
-    print(f"Held-out accuracy: {first:.0%} for the first choice, {four:.0%} within four.")
+        pack, folder = train(args.model, progress=progress, **_given(args, names))
+    for layer, fit in pack.exits.items():
+        shares = f"{fit.top_1:.0%} for the first choice, {fit.top_4:.0%} within four"
+        print(f"Held-out accuracy at exit layer {layer}: {shares}.")
     print(terminal.harmless(f"Saved the pack in {folder}"))
-    print("Pass that folder as --pack." if "out" in given else "The model will use it from now on.")
+    if pack.user_prompts:
+        print("It holds text from your prompts. Share it only where you would share them.")
+    print("Pass that folder as --pack." if "out" in args else "The model will use it from now on.")
 
 
-def _drafter_names(text: str) -> list[str]:
+def _names(text: str) -> list[str]:
     return [] if text == "none" else [name.strip() for name in text.split(",")]
+
+
+def _exit_layer(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _draft_model(text: str) -> str | bool:
+    return False if text == "none" else text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,38 +132,67 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="serve the page").set_defaults(run=_demo)
 
     # An option that is not given is left out, so the engine's own default applies.
-    generate = commands.add_parser(
-        "generate", help="answer a prompt", argument_default=argparse.SUPPRESS
+    generate, bench, train = (
+        commands.add_parser(name, help=about, argument_default=argparse.SUPPRESS)
+        for name, about in (
+            ("generate", "answer a prompt"),
+            ("bench", "measure what drafting gains on your prompts"),
+            ("train", "make a pack of drafters for a model"),
+        )
     )
-    generate.set_defaults(run=_generate, compare=False, pack=None, max_context=None, system=None)
+    generate.set_defaults(run=_generate, compare=False, system=None)
     add = generate.add_argument
     add("prompt", nargs="?", default=None, help="read from standard input if left out")
-    add("-m", "--model", default=defaults.models()[0], help="Hub id or folder (%(default)s)")
     add("-n", "--max-new-tokens", type=int, metavar="N", help="the length limit (256)")
-    add("-t", "--temperature", type=float, metavar="T", help="0, the default, is greedy")
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
     add("--repetition-penalty", type=float, metavar="X", help="1 is none")
     add("--seed", type=int, help="for sampling (a random one)")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--system", metavar="TEXT", help="a system message")
-    add("--drafters", type=_drafter_names, metavar="LIST", help="copy, head, copy,head or none")
-    add("--compare", action="store_true", help="also time plain decoding, and compare the ids")
-    add("--pack", metavar="FOLDER", help="a pack made by dssd train --out")
-    add("--max-context", type=int, metavar="N", help="tokens of prompt and answer together")
-
-    train = commands.add_parser(
-        "train", help="make an exit head for a model", argument_default=argparse.SUPPRESS
+    add("--drafters", type=_names, metavar="LIST", help="of copy, head, phrase, draft; or none")
+    add(
+        "--exit-layer", type=_exit_layer, metavar="N", help="where the head leaves the model (auto)"
     )
+    add("--compare", action="store_true", help="also time plain decoding, and compare the ids")
+    add = generate.add_mutually_exclusive_group().add_argument
+    add("--prediction", metavar="TEXT", help="what you expect the answer to resemble")
+    add("--prediction-file", metavar="FILE", help="the same, from a file")
+
+    bench.set_defaults(run=_bench)
+    add = bench.add_argument
+    add("prompts", nargs="?", help="a .jsonl file, or text with a prompt a line (twelve of ours)")
+    add("--count", type=int, metavar="N", help="use N prompts, evenly from each task (all)")
+    add("-n", "--max-new-tokens", type=int, metavar="N", help="the length limit (128)")
+    add("--seed", type=int, help="for sampling (0)")
+    add("--peers", action="store_true", help="add transformers and llama.cpp")
+    add("--ablate", action="store_true", help="show what each drafter and exit layer adds")
+    add("--only", type=_names, metavar="LIST", help="of those, keep these, as in no-head,llama*")
+    add("--transformers-count", type=int, metavar="N", help="it is slow: give it only N prompts")
+    add("--assistant", metavar="MODEL", help="transformers' assistant (the draft model)")
+    add("--json", type=lambda x: Path(x).resolve(), metavar="FILE", help="also save the figures")
+
+    for command in (generate, bench):
+        add = command.add_argument
+        add("-m", "--model", default=defaults.models()[0], help="Hub id or folder (%(default)s)")
+        add("-t", "--temperature", type=float, metavar="T", help="0, the default, is greedy")
+        add("--draft-model", type=_draft_model, metavar="MODEL", help="or none (the pack's)")
+        add("--pack", metavar="FOLDER", help="a pack made by dssd train --out")
+        add("--max-context", type=int, metavar="N", help="tokens of prompt and answer together")
+
     train.set_defaults(run=_train)
     add = train.add_argument
     add("model", help="Hub id or folder")
     add("--out", metavar="FOLDER", help="where to save the pack (where the model will find it)")
-    add("--tokens", type=int, metavar="N", help="how much text the model writes (300000)")
-    add("--steps", type=int, metavar="N", help="training steps (1000)")
+    add("--minutes", type=float, metavar="M", help="take about this long")
+    add("--tokens", type=int, metavar="N", help="text to write (300000, or what --minutes allows)")
+    add("--steps", type=int, metavar="N", help="training steps (1000, or what --minutes allows)")
+    add("--prompts", metavar="FILE", help="your own prompts for the model to answer, as in bench")
+    add("--draft-model", metavar="MODEL", help="a smaller model that will draft beside the pack")
+    add("--start-from", metavar="MODEL", help="begin with the head in this model's pack")
     add("--keep-corpus", action="store_true", help="keep the text, to train again with it")
 
-    for command in (generate, train):
+    for command in (generate, bench, train):
         command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
     return parser
 

@@ -23,7 +23,7 @@ def first_round(runner: Runner, planner: Planner, sampler: Sampler, prompt: list
     """The token that the prefill gives. The runner has read the prompt."""
     token = sampler.pick(runner.logits_after(len(prompt) - 1), prompt)
     start = time.perf_counter()
-    planner.start(prompt, sampler, token)
+    planner.panel.start(prompt, sampler, token)
     return Outcome((token,), ("model",), draft_seconds=time.perf_counter() - start)
 
 

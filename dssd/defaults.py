@@ -3,7 +3,10 @@
 import gc
 import os
 
-SHIPPED_MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct")
+SHIPPED_MODELS = tuple(
+    f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M", "1.7B")
+)
+SMALLEST_MODEL = SHIPPED_MODELS[1]
 
 
 def models() -> list[str]:

@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from dssd.drafters.copy import CopyDrafter
 from dssd.drafters.costs import measure_costs
-from dssd.drafters.head import HeadDrafter, HeadWeights
+from dssd.drafters.draft import check_tokenizers
+from dssd.drafters.head import fastest_exit
+from dssd.drafters.kit import SOURCES, Kit
+from dssd.drafters.panel import Panel
+from dssd.drafters.planner import Planner
 from dssd.drafters.protocol import Drafter
 from dssd.errors import InputError, check_number
 from dssd.generation import Generation
@@ -23,8 +26,8 @@ from dssd.progress import Progress, silent
 from dssd.stream import Request, Stream
 from dssd.text.prompt import Prompt, PromptEncoder
 
-BUILT_IN: dict[str, type[CopyDrafter | HeadDrafter]] = {"copy": CopyDrafter, "head": HeadDrafter}
 CACHE_SHARE = 0.5  # of free memory, when the caller does not choose a context
+PREPARING = "Preparing the kernels (about 25 s, the first time)"
 
 
 class Engine:
@@ -32,22 +35,25 @@ class Engine:
         self,
         model: Model,
         pack: Pack | None = None,
+        draft_model: Model | None = None,
         max_context: int | None = None,
         progress: Progress = silent,
     ) -> None:
-        self.model, self.pack = model, pack
+        self.model, self.pack, self.draft_model = model, pack, draft_model
         self.tokenizer = model.checkpoint.tokenizer
-        self.exit_layer = pack.shape.exit_layer if pack else None
-        self.drafters = ("copy", "head") if pack else ("copy",)
+        self.exit_layers = tuple(sorted(pack.exits)) if pack else ()
+        self.exit_layer = fastest_exit(pack, model.depth) if pack else None
         self.max_context = self._fit_context(max_context)
         self._encoder = PromptEncoder(self.tokenizer)
-        self._head = HeadWeights(model, pack) if pack else None
+        self._kit = Kit(model, pack, draft_model, self.max_context)
+        self.drafters = self._kit.names
 
-        # Each open stream has a cache and drafters to itself. Usually one set serves them all.
-        self._idle = deque([self._new_workspace()], maxlen=1)
-        progress("Preparing the kernels (about 20 s, the first time)", 0)
-        self.costs = measure_costs(self._idle[0][0])
-        progress("Preparing the kernels (about 20 s, the first time)", 1)
+        progress(PREPARING, 0)
+        with self._kit.lease(self.drafters, self.exit_layer) as (runner, _):
+            self.costs = measure_costs(runner)
+        if pack and pack.judge:
+            pack.judge.warm_up()
+        progress(PREPARING, 1)
 
     @classmethod
     def load(
@@ -56,6 +62,7 @@ class Engine:
         *,
         device: str = "auto",
         kernels: str = "auto",
+        draft_model: str | os.PathLike[str] | Literal[False] | None = None,
         pack: str | os.PathLike[str] | None = None,
         max_context: int | None = None,
         progress: Progress = silent,
@@ -65,8 +72,15 @@ class Engine:
             check_number("max_context", max_context, int, least=2)
         chosen = choose_kernels(device, kernels)
         checkpoint = Checkpoint(model, progress)
+        small = Checkpoint(draft_model, progress) if draft_model else None
+        if small:
+            check_tokenizers(checkpoint, small)  # before any weights are fetched
         found = find_pack(checkpoint, pack)
-        return cls(Model(checkpoint, chosen, progress), found, max_context, progress)
+        if draft_model is None and found and found.draft_model:
+            check_tokenizers(checkpoint, small := Checkpoint(found.draft_model, progress))
+        large = Model(checkpoint, chosen, progress)
+        draft = Model(small, chosen, progress, quantized=True) if small else None
+        return cls(large, found, draft, max_context, progress)
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Answer a prompt. docs/python.md lists the options."""
@@ -79,9 +93,12 @@ class Engine:
         """Answer round by round. Bad input is refused here, before the first round."""
         asked = Options.parse(options)
         sampler = asked.sampler(self.model.checkpoint.generation_settings)
-        drafters = self._choose_drafters(asked)
-        kinds = [BUILT_IN[drafter] if isinstance(drafter, str) else drafter for drafter in drafters]
-        sources = [source for kind in kinds for source in kind.sources]
+        drafters, exit_layer = self._choose_drafters(asked), self._choose_exit(asked)
+        sources = [
+            source
+            for drafter in drafters
+            for source in (SOURCES[drafter] if isinstance(drafter, str) else drafter.sources)
+        ]
         request = Request(
             self._encode(prompt, asked),
             asked.max_new_tokens,
@@ -90,9 +107,12 @@ class Engine:
             asked.stops,
             bool(asked.compare),
             possible_sources=tuple(dict.fromkeys([*sources, "model"])),
-            exit_layer=self.exit_layer if "head" in drafters else None,
+            exit_layer=exit_layer if "head" in drafters else None,
         )
-        return Stream(request, partial(self._lease, drafters), self.costs)
+        # What the caller singles out is there to be studied, so it runs even when it does not pay.
+        pinned = drafters if len(drafters) == 1 else ["head"] * (asked.exit_layer != "auto")
+        lease = partial(self._lease, drafters, pinned, exit_layer, self._encode_prediction(asked))
+        return Stream(request, lease, self.costs)
 
     def _encode(self, prompt: Prompt, asked: Options) -> list[int]:
         ids = self._encoder.encode(prompt, asked.chat_template_kwargs)
@@ -107,15 +127,33 @@ class Engine:
             raise InputError(f"The prompt has the token {max(ids)}, which the model lacks.")
         return ids
 
-    def _choose_drafters(self, asked: Options) -> list[str | Drafter]:
-        if asked.exit_layer not in ("auto", self.exit_layer):
-            offer = f"its head exits at layer {self.exit_layer}" if self.pack else "it has no head"
+    def _encode_prediction(self, asked: Options) -> list[int]:
+        ids = self._encoder.encode_prediction(asked.prediction) if asked.prediction else []
+        if len(ids) > self.max_context:
+            raise InputError(
+                f"The prediction has {len(ids):,} tokens, which is more than the context of "
+                f"{self.max_context:,}."
+            )
+        return [token for token in ids if token < self.model.vocab]
+
+    def _choose_exit(self, asked: Options) -> int | None:
+        if asked.exit_layer == "auto":
+            return self.exit_layer
+        if isinstance(asked.exit_layer, bool) or asked.exit_layer not in self.exit_layers:
+            layers = ", ".join(map(str, self.exit_layers))
+            offer = f"its head can exit at {layers}" if self.pack else "it has no head"
             raise InputError(f"This model cannot use exit_layer {asked.exit_layer!r}: {offer}.")
+        return int(asked.exit_layer)
+
+    def _choose_drafters(self, asked: Options) -> list[str | Drafter]:
         chosen: list[str | Drafter] = []
         for drafter in as_list(self.drafters if asked.drafters is None else asked.drafters):
-            if drafter == "head" and not self.pack:
+            if drafter in ("head", "phrase") and drafter not in self.drafters:
+                part = "exit head" if drafter == "head" else "phrase table"
                 name = self.model.checkpoint.name
-                raise InputError(f"This model has no exit head. `dssd train {name}` makes one.")
+                raise InputError(f"This model has no {part}. `dssd train {name}` makes one.")
+            if drafter == "draft" and not self.draft_model:
+                raise InputError("This model was loaded without a draft model.")
             if drafter not in self.drafters and not isinstance(drafter, Drafter):
                 offer = ", ".join(map(repr, self.drafters))
                 raise InputError(f"{drafter!r} is not a drafter. Use {offer} or a Drafter object.")
@@ -125,7 +163,9 @@ class Engine:
 
     def _fit_context(self, asked: int | None) -> int:
         trained: int = self.model.checkpoint.config.max_position_embeddings
-        fits = self.model.kernels.free_memory() // self.model.bytes_per_slot
+        fits = self.model.kernels.free_memory() // sum(
+            model.bytes_per_slot for model in (self.model, self.draft_model) if model
+        )
         if asked is None:
             return min(trained, int(CACHE_SHARE * fits))
         if asked > min(trained, fits):
@@ -133,20 +173,15 @@ class Engine:
             raise InputError(f"max_context is {asked:,} tokens, which is more than {limit}.")
         return asked
 
-    def _new_workspace(self) -> tuple[Runner, dict[str, Drafter]]:
-        runner = Runner(self.model, self.max_context, self.exit_layer or 0)
-        own: dict[str, Drafter] = {"copy": CopyDrafter()}
-        if self._head:
-            own["head"] = HeadDrafter(self._head, runner)
-        return runner, own
-
     @contextmanager
-    def _lease(self, drafters: Sequence[str | Drafter]) -> Iterator[tuple[Runner, list[Drafter]]]:
-        try:
-            runner, own = self._idle.pop()
-        except IndexError:
-            runner, own = self._new_workspace()
-        try:
-            yield runner, [own[d] if isinstance(d, str) else d for d in drafters]
-        finally:
-            self._idle.append((runner, own))
+    def _lease(
+        self,
+        chosen: Sequence[str | Drafter],
+        pinned: Sequence[str | Drafter],
+        exit_layer: int | None,
+        prediction: Sequence[int],
+    ) -> Iterator[tuple[Runner, Planner]]:
+        with self._kit.lease(chosen, exit_layer, prediction) as (runner, drafters):
+            panel = Panel(drafters, self.pack.judge if self.pack else None, self.model.vocab)
+            always = [built for name, built in zip(chosen, drafters, strict=True) if name in pinned]
+            yield runner, Planner(panel, self.costs, always)

@@ -2,13 +2,25 @@
 
 import os
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import platformdirs
+
+from dssd.errors import InputError
 
 
 def home() -> Path:
     """Holds trained packs and unfinished training: DSSD_HOME, or the user's data folder."""
     return Path(os.environ.get("DSSD_HOME") or platformdirs.user_data_dir("dssd", False))
+
+
+def check_writable(folder: Path) -> None:
+    """Fail now, not after an hour's work."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}") from error
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -20,6 +20,7 @@ class Options:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    prediction: str | None = None
     exit_layer: int | str = "auto"
     drafters: str | Sequence[str | Drafter] | None = None
     compare: bool = False
@@ -40,6 +41,8 @@ class Options:
             raise InputError(f"stop must hold strings that are not empty, not {options.stop!r}.")
         if not isinstance(options.chat_template_kwargs, Mapping | None):
             raise InputError("chat_template_kwargs must be a mapping.")
+        if not isinstance(options.prediction, str | None):
+            raise InputError(f"prediction must be text, not {type(options.prediction).__name__}.")
         return options
 
     @property

@@ -3,33 +3,43 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
+from safetensors import numpy as arrays
 from safetensors.torch import load, save
 
+from dssd.drafters.judge import Judge
 from dssd.errors import InputError
 from dssd.files import home, write_atomically
 from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.head import Head, HeadShape
+from dssd.phrases import Phrases
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "pack.json"
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """`coverage * softmax(sharpness * logits)` is the chance of being the model's greedy pick."""
+class Exit:
+    """The head at one exit layer. A token's chance of being the model's greedy pick is
+    `coverage * softmax(sharpness * logits + familiarity * rarity of the tokens in the text)`.
+    """
 
-    coverage: float
     sharpness: float  # for the token after a verified one
     sharpness_ahead: float  # for the token after a drafted one
+    familiarity: float
+    # Accuracy on held-out answers.
+    top_1: float
+    top_4: float
+    top_1_ahead: float
 
 
 @dataclass(frozen=True)
@@ -37,32 +47,49 @@ class Pack:
     model: Mapping[str, Any]  # from `describe`
     shape: HeadShape
     head: Head[Linear]
-    frequent: torch.Tensor  # the ids that the head always scores
-    calibration: Calibration
+    frequent: torch.Tensor  # the ids that the head always scores, commonest first
+    coverage: float
+    exits: Mapping[int, Exit]  # by layer
     recipe: Mapping[str, Any]
-    held_out: Mapping[str, float]
+    phrases: Phrases | None = None
+    judge: Judge | None = None
+    draft_model: str | None = None
+    user_prompts: tuple[str, ...] = ()  # hashes of those that its text derives from
 
     def save(self, folder: Path) -> None:
         tensors = {"frequent": self.frequent.int()}
         for name, linear in self.head.parts().items():
-            tensors |= {
-                f"{name}.{key}": part.cpu().clone() for key, part in linear.tensors().items()
-            }
-        data = save(tensors)
+            for key, part in linear.tensors().items():
+                tensors[f"{name}.{key}"] = part.cpu().contiguous().clone()
+        if self.judge:
+            tensors["judge.inner"] = torch.tensor(self.judge.inner)
+            tensors["judge.outer"] = torch.tensor(self.judge.outer)
+        files = {"head": save(tensors)}
+        if self.phrases:
+            files["phrases"] = arrays.save(vars(self.phrases))
+        hashes = {kind: hashlib.sha256(data).hexdigest() for kind, data in files.items()}
         manifest = {
             "format": FORMAT,
             "model": self.model,
-            "head": {"sha256": hashlib.sha256(data).hexdigest(), **asdict(self.shape)},
-            "calibration": asdict(self.calibration),
+            "sha256": hashes,
+            "head": asdict(self.shape),
+            "coverage": self.coverage,
+            "exits": {layer: asdict(each) for layer, each in self.exits.items()},
+            "judge": self.judge and self.judge.kinds,
+            "draft_model": self.draft_model,
             "recipe": self.recipe,
-            "held_out": self.held_out,
+            "private": bool(self.user_prompts),
+            "user_prompts": self.user_prompts,
         }
         # The manifest goes last and names its tensors, so an older pack stays whole until then.
-        path = _head_path(folder, manifest)
-        write_atomically(path, data)
+        paths = {kind: folder / _file_name(kind, digest) for kind, digest in hashes.items()}
+        for kind, data in files.items():
+            write_atomically(paths[kind], data)
         write_atomically(folder / MANIFEST, f"{json.dumps(manifest, indent=2)}\n".encode())
-        for older in set(folder.glob(f"head-{'[0-9a-f]' * 12}.safetensors")) - {path}:
-            older.unlink()
+        for kind in ("head", "phrases"):
+            for older in set(folder.glob(f"{kind}-{'[0-9a-f]' * 12}.safetensors")):
+                if older != paths.get(kind):
+                    older.unlink()
 
     @staticmethod
     def load(folder: Path) -> "Pack":
@@ -70,44 +97,91 @@ class Pack:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest["format"] > FORMAT:
                 raise ValueError(f"its format {manifest['format']} needs a newer DSSD")
-            data, shape = _head_path(folder, manifest).read_bytes(), dict(manifest["head"])
-            if hashlib.sha256(data).hexdigest() != shape.pop("sha256"):
-                raise ValueError("the head's file is damaged")
-            tensors = load(data)
-
-            def linear(name: str) -> Linear:
-                scale, bias, norm = (tensors.get(f"{name}.{k}") for k in ("scale", "bias", "norm"))
-                return Linear(tensors[f"{name}.weight"], bias, scale, norm, gated=name == "gate_up")
-
-            return Pack(
-                manifest["model"],
-                HeadShape(**shape),
-                Head.from_parts(linear),
-                tensors["frequent"].long(),
-                Calibration(**manifest["calibration"]),
-                manifest["recipe"],
-                manifest["held_out"],
-            )
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            if manifest["format"] == 1:
+                return _parse(*_from_format_1(folder, manifest), None)
+            hashes, phrases = manifest["sha256"], None
+            if "phrases" in hashes:
+                phrases = Phrases(**arrays.load(_read(folder, "phrases", hashes["phrases"])))
+            return _parse(manifest, load(_read(folder, "head", hashes["head"])), phrases)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"Cannot read the pack in {folder}: {cause}") from error
 
 
-def _head_path(folder: Path, manifest: Mapping[str, Any]) -> Path:
-    return folder / f"head-{manifest['head']['sha256'][:12]}.safetensors"
+def _file_name(kind: str, digest: str) -> str:
+    return f"{kind}-{digest[:12]}.safetensors"
+
+
+def _read(folder: Path, kind: str, digest: str) -> bytes:
+    """Packs in one folder may share a file, which then lies beside them."""
+    name = _file_name(kind, digest)
+    shared = folder.resolve().parent / name
+    data = (shared if shared.is_file() else folder / name).read_bytes()
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise ValueError(f"its {kind} file is damaged")
+    return data
+
+
+def _parse(
+    manifest: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], phrases: Phrases | None
+) -> Pack:
+    def linear(name: str) -> Linear:
+        scale, bias, norm = (tensors.get(f"{name}.{key}") for key in ("scale", "bias", "norm"))
+        return Linear(tensors[f"{name}.weight"], bias, scale, norm, gated=name == "gate_up")
+
+    exits = {int(layer): Exit(**each) for layer, each in manifest["exits"].items()}
+    read = [layer for layer in exits if layer or "from_exit_0.weight" in tensors]
+    judge = None
+    if kinds := manifest["judge"]:
+        inner, outer = (np.array(tensors[f"judge.{key}"].numpy()) for key in ("inner", "outer"))
+        judge = Judge(tuple(kinds), inner, outer)
+    return Pack(
+        manifest["model"],
+        HeadShape(**manifest["head"]),
+        Head.from_parts(linear, read),
+        tensors["frequent"].long(),
+        manifest["coverage"],
+        exits,
+        manifest["recipe"],
+        phrases,
+        judge,
+        manifest["draft_model"],
+        tuple(manifest["user_prompts"]),
+    )
+
+
+def _from_format_1(
+    folder: Path, manifest: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Format 1 has a head for one exit layer, and nothing else."""
+    shape, fit = dict(manifest["head"]), {**manifest["calibration"], **manifest["held_out"]}
+    layer, tensors = shape.pop("exit_layer"), load(_read(folder, "head", shape.pop("sha256")))
+    coverage, _ = fit.pop("coverage"), fit.pop("tokens")
+    changes = {"head": shape, "coverage": coverage, "exits": {layer: {**fit, "familiarity": 0.0}}}
+    return {**manifest, **changes, "judge": None, "draft_model": None, "user_prompts": ()}, {
+        name.replace("from_exit", f"from_exit_{layer}"): tensor for name, tensor in tensors.items()
+    }
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     """What a pack records of its model. A fine-tune differs in name and fingerprint only."""
-    config, vocabulary = checkpoint.config, sorted(checkpoint.tokenizer.get_vocab().items())
+    config = checkpoint.config
     return {
         "name": checkpoint.label,
         "fingerprint": checkpoint.fingerprint,
         "hidden_size": config.hidden_size,
         "layers": config.num_hidden_layers,
         "vocabulary_size": config.vocab_size,
-        "tokenizer": hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16],
+        "tokenizer": checkpoint.tokenizer_hash,
     }
+
+
+def misfit(pack: Pack, checkpoint: Checkpoint) -> str | None:
+    """Why the pack cannot serve this model, if it cannot."""
+    for key, value in describe(checkpoint).items():
+        if key not in ("name", "fingerprint") and pack.model.get(key) != value:
+            return f"its {key} is {pack.model.get(key)}, not {value}"
+    return None
 
 
 def user_folder(checkpoint: Checkpoint) -> Path:
@@ -115,20 +189,20 @@ def user_folder(checkpoint: Checkpoint) -> Path:
     return home() / "packs" / checkpoint.fingerprint
 
 
+def shipped_packs(key: str, value: str) -> Iterator[Pack]:
+    """Those whose model has this fingerprint, tokenizer or name."""
+    for manifest in sorted(Path(str(resources.files("dssd")), "packs").glob(f"*/{MANIFEST}")):
+        if json.loads(manifest.read_bytes())["model"][key] == value:
+            yield Pack.load(manifest.parent)
+
+
 def find_pack(checkpoint: Checkpoint, named: str | os.PathLike[str] | None = None) -> Pack | None:
     """The named pack; or else the user's own for exactly this model, or a shipped one."""
     if named is not None:
         pack = Pack.load(Path(named).expanduser())
-        for key, value in describe(checkpoint).items():
-            if key not in ("name", "fingerprint") and pack.model.get(key) != value:
-                raise InputError(
-                    f"The pack in {named} does not fit {checkpoint.name}: its {key} is "
-                    f"{pack.model.get(key)}, not {value}."
-                )
+        if cause := misfit(pack, checkpoint):
+            raise InputError(f"The pack in {named} does not fit {checkpoint.name}: {cause}.")
         return pack
     if (user_folder(checkpoint) / MANIFEST).is_file():
         return Pack.load(user_folder(checkpoint))
-    for manifest in Path(str(resources.files("dssd")), "packs").glob(f"*/{MANIFEST}"):
-        if json.loads(manifest.read_bytes())["model"]["fingerprint"] == checkpoint.fingerprint:
-            return Pack.load(manifest.parent)
-    return None
+    return next(shipped_packs("fingerprint", checkpoint.fingerprint), None)

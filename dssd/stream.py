@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from dssd.decode import first_round, next_round
 from dssd.drafters.costs import PassCosts
+from dssd.drafters.panel import Panel
 from dssd.drafters.planner import Planner
-from dssd.drafters.protocol import Drafter
 from dssd.generation import FinishReason, Generation, Round
 from dssd.kernels.layout import POSITION
 from dssd.model.runner import Runner, chunks
@@ -29,7 +29,8 @@ class Request:
     exit_layer: int | None
 
 
-Lease = Callable[[], AbstractContextManager[tuple[Runner, Sequence[Drafter]]]]
+# Lends a cache, and a planner with the request's drafters.
+Lease = Callable[[], AbstractContextManager[tuple[Runner, Planner]]]
 
 
 @dataclass
@@ -78,9 +79,9 @@ class Stream:
 def _serve(
     request: Request, lease: Lease, costs: PassCosts, shared: _Shared
 ) -> Generator[Round, None, None]:
-    with lease() as (runner, drafters):
+    with lease() as (runner, drafting):
         for plain in (False, True) if request.compare else (False,):
-            planner = Planner(() if plain else drafters, costs, runner.model.vocab)
+            planner = Planner(Panel((), None, runner.model.vocab), costs) if plain else drafting
             rounds = []
             for round_, reason in _run(request, runner, planner, costs, shared):
                 rounds.append(replace(round_, plain=plain))

@@ -17,6 +17,8 @@ STYLES = {
     "copy": Style(color="cyan"),
     "head": Style(color="yellow", underline=True),
     "star": Style(color="magenta", italic=True),
+    "phrase": Style(color="blue", bold=True),
+    "draft": Style(color="red", underline=True, italic=True),
 }
 # A terminal would obey these, so it is shown their pictures instead.
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}

@@ -37,6 +37,17 @@ class Job:
             self.stream.cancel()
 
 
+def _within_reach(engine: "Engine", options: Mapping[str, Any]) -> dict[str, Any]:
+    """The page has one set of controls for all models. A run's legend shows what it really used."""
+    fitted = dict(options)
+    if usable := [name for name in options.get("drafters", ()) if name in engine.drafters]:
+        fitted["drafters"] = usable
+    if isinstance(wanted := options.get("exit_layer"), int):
+        layers = sorted(engine.exit_layers, key=lambda layer: abs(layer - wanted))
+        fitted["exit_layer"] = layers[0] if layers else "auto"
+    return fitted
+
+
 class Worker:
     def __init__(self) -> None:
         self.engines: dict[str, Engine] = {}
@@ -84,7 +95,8 @@ class Worker:
             self.loading = None
         if job.prompt is None:
             return
-        job.stream = self.engines[job.model].stream(job.prompt, **job.options)
+        engine = self.engines[job.model]
+        job.stream = engine.stream(job.prompt, **_within_reach(engine, job.options))
         if job.cancelled:
             job.stream.cancel()
         for round_ in job.stream:

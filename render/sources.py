@@ -9,12 +9,17 @@ class Source(NamedTuple):
 
 
 def _head(exit_layer: int) -> Source:
-    tooltip = f"The first choice of a small head that reads the model after {exit_layer} layers"
+    reads = f"reads the model after {exit_layer} layers"
+    if not exit_layer:
+        reads = "reads the last pass's state, and runs none of the model's layers"
+    tooltip = f"The first choice of a small head that {reads}"
     return Source(f"Exit head (layer {exit_layer})", tooltip)
 
 
 SOURCES = {
-    "copy": Source("Copied from context", "Found by n-gram lookup in the prompt or the answer"),
+    "copy": Source(
+        "Copied from context", "Found by n-gram lookup in the text so far or the prediction"
+    ),
     "head": _head(4),
     "star": Source("Head top-4 candidate", "The exit head's second, third or fourth choice"),
     "phrase": Source("Common phrase", "Found in text that the model wrote when its pack was built"),

@@ -14,6 +14,7 @@ from render.markup import fill, player_html
 from tests.tiny import REAL_MODEL
 
 expect.set_options(timeout=120_000)
+COPY = "Copied from context"
 LONG = "Write a very long essay on the history of navigation."
 
 
@@ -53,7 +54,7 @@ def test_an_example_streams_in_colour_and_ends_with_its_figures(page, load):
     expect(page.locator(".stat")).to_have_count(5)
     expect(page.locator(".stat-main")).to_contain_text(f"{expected.stats['passes']} → ")
     expect(page.locator(".legend li")).to_have_text(
-        ["Copied from context", "Exit head (layer 4)", "Head top-4 candidate", "Full model"]
+        [COPY, "Exit head (layer 0)", "Head top-4 candidate", "Common phrase", "Full model"]
     )
     expect(page.locator(".share-bar")).to_be_visible()
     expect(page.locator(".cursor")).to_have_count(0)
@@ -111,8 +112,18 @@ def test_settings_decide_the_legend_and_the_cards(page):
     page.get_by_label("Exit head", exact=True).uncheck()
     ask(page, LONG)
     expect(page.locator(".stat-label")).to_have_text(["DSSD tokens/s", "Tokens per verification"])
-    expect(page.locator(".legend li")).to_have_text(["Copied from context", "Full model"])
+    expect(page.locator(".legend li")).to_have_text([COPY, "Common phrase", "Full model"])
     expect(page.locator(".replay")).to_have_count(0)
+
+
+def test_the_first_example_sets_layer_4_and_the_visitor_may_choose_another(page):
+    page.get_by_role("button", name="Edit a text").click()
+    expect(page.locator(".stat-ok")).to_be_visible()
+    expect(page.locator(".legend .key-head")).to_have_text("Exit head (layer 4)")
+    expect(page.locator("#exit-layer").get_by_label("4")).to_be_checked()
+    page.locator("#exit-layer").get_by_label("8").check()
+    page.click("#generate")
+    expect(page.locator(".legend .key-head")).to_have_text("Exit head (layer 8)")
 
 
 def test_bad_input_gets_a_message_and_the_prompt_stays(page):

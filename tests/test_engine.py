@@ -19,7 +19,7 @@ def answer(engine):
 
 @given(
     prompt=st.text(min_size=1, max_size=60).filter(str.strip),
-    drafters=st.sampled_from([None, ["copy"], ["head"]]),
+    drafters=st.sampled_from([None, ["copy"], ["head"], ["phrase"]]),
     options=st.fixed_dictionaries(
         {"max_new_tokens": st.integers(1, 80), "seed": st.integers(0, 2**70)},
         optional={
@@ -27,6 +27,8 @@ def answer(engine):
             "top_k": st.integers(0, 9),
             "top_p": st.floats(0, 1),
             "repetition_penalty": st.floats(0.5, 1.5),
+            "exit_layer": st.sampled_from([0, 1]),
+            "prediction": st.text(max_size=30),
             "stop": st.sampled_from(["e", ["at", "o"]]),
         },
     ),
@@ -43,10 +45,14 @@ def test_drafting_never_changes_the_text(engine, prompt, drafters, options):
 def test_every_source_is_accepted_and_the_ids_are_those_of_transformers(
     load, folder, pack, kernels
 ):
-    run = load(folder, pack=pack, kernels=kernels).generate(PROMPT, max_new_tokens=200)
-    expected = in_transformers(folder).generate(torch.tensor([run.prompt_ids]), max_new_tokens=200)
-    assert run.prompt_ids + run.ids == expected[0].tolist()
-    assert set(run.sources) == {"copy", "head", "star", "model"}
+    engine = load(folder, pack=pack, kernels=kernels)
+    runs = [
+        engine.generate(PROMPT, max_new_tokens=200, drafters=d) for d in (None, *engine.drafters)
+    ]
+    prompt = runs[0].prompt_ids
+    expected = in_transformers(folder).generate(torch.tensor([prompt]), max_new_tokens=200)
+    assert [prompt + run.ids for run in runs] == expected.tolist() * 4
+    assert {s for run in runs for s in run.sources} == {"copy", "head", "star", "phrase", "model"}
 
 
 @pytest.mark.parametrize("limit", range(1, 11))
@@ -108,6 +114,22 @@ def test_nothing_of_one_request_is_drafted_in_the_next(engine):
     assert [r.drafted for r in first.rounds] == [r.drafted for r in second.rounds]
 
 
+def test_a_prediction_is_copied_from_in_its_own_request_only(load, folder, answer, monkeypatch):
+    engine = load(folder)
+    before = engine.generate(PROMPT, max_new_tokens=40, drafters="copy")
+    # A random model's text does not encode back to its ids.
+    monkeypatch.setattr(engine._encoder, "encode_prediction", lambda text: answer)
+    run = engine.generate(PROMPT, max_new_tokens=40, drafters="copy", prediction="the answer")
+    assert run.ids == answer
+    assert run.stats["tau"] > 6 > 3 * before.stats["tau"]
+    assert engine.generate(PROMPT, max_new_tokens=40, drafters="copy").sources == before.sources
+
+
+def test_the_run_records_the_exit_layer_in_use(engine):
+    runs = [engine.generate(PROMPT, max_new_tokens=4, exit_layer=at) for at in ("auto", 0, 1)]
+    assert [run.exit_layer for run in runs] == [engine.exit_layer, 0, 1]
+
+
 def test_open_streams_do_not_disturb_each_other(engine, answer):
     ours, other = engine.stream(PROMPT, max_new_tokens=40), engine.stream("red fox")
     for _ in ours:
@@ -125,7 +147,9 @@ def test_a_stream_may_move_between_threads(engine, answer):
 
 
 def test_a_cancelled_or_dropped_stream_frees_its_cache(engine, answer, monkeypatch):
-    monkeypatch.setattr(engine, "_new_workspace", lambda: pytest.fail("a second cache was made"))
+    monkeypatch.setattr(
+        engine._kit, "_new_workspace", lambda: pytest.fail("a second cache was made")
+    )
     stream = engine.stream(PROMPT, compare=True)
     next(stream)
     stream.cancel()
@@ -169,6 +193,10 @@ def test_figures_that_do_not_apply_are_none(engine):
         {"stop": [""]},
         {"stop": 3},
         {"exit_layer": 7},
+        {"exit_layer": True},
+        {"prediction": 3},
+        {"prediction": "\ud800"},
+        pytest.param({"prediction": "x!" * 300}, id="long prediction"),
         {"chat_template_kwargs": 3},
         {"temprature": 1},
     ],

@@ -39,6 +39,22 @@ def test_the_shipped_head_drafts_well_alone(real, temperature):
     assert run.stats["tau"] > 1.4
 
 
-def test_each_offered_model_ships_with_a_readable_pack():
-    packs = [Pack.load(folder) for folder in (Path(dssd.__file__).parent / "packs").iterdir()]
+def test_a_prediction_speeds_up_the_answer_however_it_was_saved(real):
+    prompt, options = "List some uses of bamboo.", {"max_new_tokens": 96}
+    usual = real.generate(prompt, **options)
+    saved = "\ufeff" + usual.text.replace("\n", "\r\n")
+    run = real.generate(prompt, prediction=saved, **options)
+    assert "\n" in usual.text
+    assert run.ids == usual.ids
+    assert run.stats["tau"] > max(6, 1.5 * usual.stats["tau"])
+
+
+def test_each_offered_model_ships_with_a_whole_pack_and_all_fit_in_36_mb():
+    folder = Path(dssd.__file__).parent / "packs"
+    packs = [Pack.load(manifest.parent) for manifest in folder.glob("*/pack.json")]
     assert sorted(pack.model["name"] for pack in packs) == sorted(SHIPPED_MODELS)
+    for pack in packs:
+        assert list(pack.exits) == [0, 2, 4, 8]
+        assert len(pack.phrases.ids) > 1_000_000
+        assert not pack.user_prompts
+    assert sum(file.stat().st_size for file in folder.rglob("*.*")) < 36e6

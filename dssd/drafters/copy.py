@@ -32,13 +32,17 @@ class CopyDrafter:
     sources: tuple[str, ...] = ("copy",)
     costly = False
 
-    def __init__(self) -> None:
+    def __init__(self, prediction: Sequence[int] = ()) -> None:
+        self._prediction = prediction
         self._index: dict[tuple[int, ...], _Followers] = {}
         self._tail: tuple[int, ...] = ()
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
         self._index, self._tail = {}, ()
         self.commit(prompt_ids)
+        tail = self._tail
+        self.commit(self._prediction)  # as if it had been the answer once before
+        self._tail = tail
 
     def commit(self, ids: Sequence[int]) -> None:
         for token in ids:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,6 +23,15 @@ class PassCosts:
     def seconds(self, rows: int, context: int) -> float:
         size = next(size for size in self.empty if size >= rows)
         return self.empty[size] + self.attention * rows * context
+
+    def by_rows(self, context: int) -> list[float]:
+        """The seconds for one row, for two, and so on up to the largest tree."""
+        each = self.attention * context
+        return [seconds + each * rows for rows, seconds in enumerate(self._steps, 1)]
+
+    @cached_property
+    def _steps(self) -> list[float]:
+        return [self.seconds(rows, 0) for rows in range(1, max(self.empty) + 1)]
 
 
 def measure_costs(runner: Runner) -> PassCosts:

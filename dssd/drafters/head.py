@@ -6,19 +6,35 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from dssd.drafters.protocol import Draft
-from dssd.kernels.layout import PREVIOUS, branches
-from dssd.kernels.protocol import Activations, Floats, Linear, Ops, Table
+from dssd.drafters.neural import Slots
+from dssd.kernels.layout import PREVIOUS
+from dssd.kernels.protocol import Activations, Floats, Linear, Matrix, Ops, Table
 from dssd.model.head import estimate_final
 from dssd.model.runner import CHUNK_ROWS, MAX_TREE, Runner, chunks
-from dssd.model.transformer import Model, forward, read_layer, read_output
+from dssd.model.transformer import Layer, Model, forward, read_layer, read_output
 from dssd.pack import Pack
-from dssd.sampling import Sampler
 from dssd.tree import Node
 
-CANDIDATES = 4
 CONTEXT_TOKENS = 512  # the newest rare tokens of the text, scored beside the frequent ones
+CALLS = 2  # to the head in a usual round
+
+
+def rarity(rows: NDArray[np.int64], frequent: int) -> Floats:
+    """From 0 for the short list's first row to 1 for those past its frequent tokens."""
+    shares: Floats = (np.log1p(np.minimum(rows, frequent)) / np.log1p(frequent)).astype(np.float32)
+    return shares**2
+
+
+def fastest_exit(pack: Pack, depth: int) -> int:
+    """The exit layer that should give the most tokens for the weights that a round reads."""
+
+    def speed(layer: int) -> float:
+        tokens = sum(pack.exits[layer].top_1 ** drafts for drafts in range(CALLS + 1))
+        return tokens / (1 + CALLS * layer / depth / 2)  # int8 layers cost half
+
+    return max(pack.exits, key=speed)
 
 
 class HeadWeights:
@@ -26,85 +42,103 @@ class HeadWeights:
 
     def __init__(self, model: Model, pack: Pack) -> None:
         matrix, output = model.kernels.matrix, read_output(model.checkpoint)
-        self.pack = pack
+        self.pack, self._model = pack, model
         self.head = pack.head.map(matrix)
-        self.early_layers = [
-            read_layer(model.checkpoint, index).map(Linear.quantized).map(matrix)
-            for index in range(pack.shape.exit_layer)
-        ]
         self.frequent = matrix(replace(output, weight=output.weight[pack.frequent]).quantized())
         blank = torch.zeros(CONTEXT_TOKENS, model.hidden, dtype=output.weight.dtype)
         self.blank_output = replace(output, weight=blank)
+        self._early: dict[int, Layer[Matrix]] = {}
+
+    def early_layers(self, count: int) -> list[Layer[Matrix]]:
+        """Made when first wanted, since most runs exit at layer 0."""
+        for index in sorted(set(range(count)) - set(self._early)):
+            layer = read_layer(self._model.checkpoint, index)
+            self._early[index] = layer.map(Linear.quantized).map(self._model.kernels.matrix)
+        return [self._early[index] for index in range(count)]
 
 
 class ShortList:
     """The tokens that the head scores. The whole vocabulary would cost more than all else."""
 
     def __init__(self, model: Model, weights: HeadWeights) -> None:
-        self._model = model
-        self._frequent = weights.pack.frequent.tolist()
-        self._tokens = np.array(self._frequent + [0] * CONTEXT_TOKENS)
+        self._model, frequent = model, weights.pack.frequent.tolist()
+        self._frequent = {token: row for row, token in enumerate(frequent)}
+        self._tokens = np.array(frequent + [0] * CONTEXT_TOKENS)
+        self._rarity = rarity(np.arange(len(self._tokens)), len(frequent))
         self.matrices = weights.frequent, model.kernels.matrix(weights.blank_output)
         self.clear()
 
     def clear(self) -> None:
-        self._listed, self._added = set(self._frequent), 0
+        self._rare, self._added = set[int](), 0
+        self.familiar = self._rarity.copy()  # each row's rarity if the text has its token, else 0
+        self.familiar[: len(self._frequent)] = 0
 
     def add(self, ids: Sequence[int]) -> None:
-        rare = [token for token in dict.fromkeys(ids) if token not in self._listed]
+        rare = []
+        for token in dict.fromkeys(ids):
+            if (row := self._frequent.get(token)) is not None:
+                self.familiar[row] = self._rarity[row]
+            elif token not in self._rare:
+                rare.append(token)
         for token in rare[-CONTEXT_TOKENS:]:
             row = self._added % CONTEXT_TOKENS
             if self._added >= CONTEXT_TOKENS:
-                self._listed.remove(int(self._tokens[row - CONTEXT_TOKENS]))
+                self._rare.remove(int(self._tokens[row - CONTEXT_TOKENS]))
             self._model.kernels.copy_rows(self.matrices[1], row, self._model.output, [token])
             self._tokens[row - CONTEXT_TOKENS] = token
-            self._listed.add(token)
+            self._rare.add(token)
             self._added += 1
 
     @property
-    def tokens(self) -> np.ndarray:
+    def tokens(self) -> NDArray[np.int64]:
         """The ids of the matrices' rows, as far as they are in use."""
-        return self._tokens[: len(self._listed)]
+        return self._tokens[: len(self._frequent) + len(self._rare)]
 
 
-class HeadDrafter:
+class HeadNetwork:
     """Its drafts borrow the runner's slots past the text, which verification then overwrites."""
 
     sources: tuple[str, ...] = ("head", "star")
-    costly = True
 
-    def __init__(self, weights: HeadWeights, runner: Runner) -> None:
-        model, shape = runner.model, weights.pack.shape
-        kernels = model.kernels
-        self._calibration = weights.pack.calibration
+    def __init__(self, weights: HeadWeights, runner: Runner, exit_layer: int) -> None:
+        model, pack = runner.model, weights.pack
+        kernels, layers = model.kernels, weights.early_layers(exit_layer)
+        self.coverage, self._calibration = pack.coverage, pack.exits[exit_layer]
         self._short_list = ShortList(model, weights)
-        cache = kernels.cache(shape.attention, 1, runner.slots)
+        cache = kernels.cache(pack.shape.attention, 1, runner.slots)
         estimates = kernels.table(runner.slots, model.hidden)
+        exits = {at: table for at, table in runner.exits.items() if at == exit_layer}
 
         def exit_early(ops: Ops) -> list[Activations]:
-            layers, taps = weights.early_layers, [shape.exit_layer]
-            ops.store(runner.exits, *forward(ops, model.embedding, layers, runner.cache, taps))
+            for at, table in exits.items():
+                ops.store(table, *forward(ops, model.embedding, layers, runner.cache, [at]))
             return []
 
         def run_head(finals: Table, ops: Ops) -> list[Activations]:
-            inputs = ops.embed(model.embedding), ops.load(runner.exits), ops.load(finals, PREVIOUS)
-            ops.store(estimates, estimate_final(ops, weights.head, cache, *inputs))
+            token, previous = ops.embed(model.embedding), ops.load(finals, PREVIOUS)
+            early = {at: ops.load(table) for at, table in exits.items()}
+            ops.store(estimates, estimate_final(ops, weights.head, cache, token, early, previous))
             return []
 
         def score(ops: Ops) -> list[Activations]:
             estimate = ops.load(estimates)
             return [ops.linear(estimate, matrix) for matrix in self._short_list.matrices]
 
-        self._exit_early = kernels.compile(exit_early, MAX_TREE)
+        self._exit_early = kernels.compile(exit_early, 1) if exits else None
         # After a verified token the head reads the true final state; after a draft, its own guess.
         self._follow = kernels.compile(partial(run_head, runner.finals), CHUNK_ROWS)
-        self._run_ahead = kernels.compile(partial(run_head, estimates), MAX_TREE)
-        self._score = kernels.compile(score, MAX_TREE)
-        self.start([], Sampler())
+        self._score = kernels.compile(score, 1)
+        self._run_ahead = kernels.compile(
+            lambda ops: exit_early(ops) + run_head(estimates, ops) + score(ops), MAX_TREE
+        )
+        self.start([])
 
-    def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
-        self._ids, self._sampler = list(prompt_ids), sampler
-        self._paths: dict[Node | None, tuple[int, ...]] = {}  # the slots of this round's nodes
+    @property
+    def tokens(self) -> NDArray[np.int64]:
+        return self._short_list.tokens
+
+    def start(self, prompt_ids: Sequence[int]) -> None:
+        self._ids, self._slots = list(prompt_ids), Slots(0)
         self._short_list.clear()
         self._short_list.add(prompt_ids)
         for layout in chunks(prompt_ids):
@@ -113,37 +147,22 @@ class HeadDrafter:
 
     def commit(self, ids: Sequence[int]) -> None:
         self._ids += ids
-        self._paths = {None: ()}
+        self._slots = Slots(len(self._ids) - 1)
         self._short_list.add(ids)
 
-    def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
-        prefix = len(self._ids) - 1
-        for node in nodes:
-            self._paths[node] = (*self._paths[node.parent], prefix + len(self._paths) - 1)
-        layout = branches([n.token for n in nodes], [self._paths[n] for n in nodes], prefix)
-        self._exit_early(layout)
-        if nodes[0].parent is None:
+    def logits(self, nodes: Sequence[Node]) -> Floats:
+        layout, fit = self._slots.place(nodes), self._calibration
+        if nodes[0].path:
+            parts, sharpness = self._run_ahead(layout), fit.sharpness_ahead
+        else:
+            if self._exit_early:
+                self._exit_early(layout)
             for unread in chunks(self._ids, self._followed):
                 self._follow(unread)
-            self._followed, sharpness = prefix, self._calibration.sharpness
-        else:
-            self._run_ahead(layout)
-            sharpness = self._calibration.sharpness_ahead
-        logits = np.concatenate(self._score(layout), axis=1) * np.float32(sharpness)
-        return [self._best(row, node) for row, node in zip(logits, nodes, strict=True)]
-
-    def _best(self, logits: Floats, node: Node) -> list[Draft]:
-        tokens = self._short_list.tokens
-        scores: np.ndarray = logits[: len(tokens)]
-        if self._sampler.temperature:  # lean the way that the model's own noise will push it
-            noise = self._sampler.noise(len(self._ids) + len(node.path), tokens)
-            scores = scores + self._sampler.temperature * noise
-        weights = np.exp(scores - scores.max())
-        unit = self._calibration.coverage / float(weights.sum())
-        drafts = []
-        for rank in range(min(CANDIDATES, len(tokens))):
-            best = weights.argmax()
-            source = "star" if rank else "head"
-            drafts.append(Draft(int(tokens[best]), unit * float(weights[best]), source))
-            weights[best] = -1
-        return drafts
+            # An exit state from the int8 layers is read again, once the model has given its own.
+            self._followed = len(self._ids) - bool(self._exit_early)
+            parts, sharpness = self._score(layout), fit.sharpness
+        logits = np.concatenate(parts, axis=1)
+        logits *= sharpness
+        logits += fit.familiarity * self._short_list.familiar
+        return logits[:, : len(self.tokens)]

@@ -111,6 +111,9 @@ class Kernels(Protocol):
     def table(self, slots: int, width: int) -> Table:
         """Room for one state per slot."""
 
+    def fill(self, table: Table, states: Floats) -> None:
+        """Overwrite the table's first slots."""
+
     def move(self, cache: Cache, tables: Sequence[Table], slots: Sequence[int], start: int) -> None:
         """Pack these ascending slots of the first sequence together, from slot `start` on."""
 

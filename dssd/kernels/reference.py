@@ -124,6 +124,9 @@ class ReferenceKernels:
     def table(self, slots: int, width: int) -> Tensor:
         return torch.zeros(slots, width, device=self.device)
 
+    def fill(self, table: Tensor, states: Floats) -> None:
+        table[: len(states)] = torch.from_numpy(states)
+
     def move(
         self, cache: ReferenceCache, tables: Sequence[Tensor], slots: Sequence[int], start: int
     ) -> None:

@@ -31,6 +31,8 @@ class Checkpoint:
         self._local = Path(self.name).expanduser().is_dir()
         # For records that may be shared, which should not give away where a folder is.
         self.label = Path(self.name).expanduser().resolve().name if self._local else self.name
+        # For finding it again from another working directory.
+        self.address = str(Path(self.name).expanduser().resolve()) if self._local else self.name
         with self._reading():
             self._folder = (
                 Path(self.name).expanduser() if self._local else fetch_settings(self.name)
@@ -77,6 +79,11 @@ class Checkpoint:
                 if name.endswith(".weight"):
                     digest.update(files[path].get_slice(name)[:1].float().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    @cached_property
+    def tokenizer_hash(self) -> str:
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
     @cached_property
     def _files(self) -> dict[str, Path]:

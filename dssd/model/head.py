@@ -1,6 +1,6 @@
 """The exit head: one narrow decoder layer that guesses the final state from an early one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic
 
@@ -10,7 +10,6 @@ from dssd.model.transformer import Layer, T, U, run_layer
 
 @dataclass(frozen=True)
 class HeadShape:
-    exit_layer: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -25,24 +24,25 @@ class HeadShape:
 @dataclass(frozen=True)
 class Head(Generic[T]):
     from_token: T
-    from_exit: T
+    from_exits: Mapping[int, T]  # by exit layer. Layer 0 needs none: its state is the embedding.
     from_previous: T
     layer: Layer[T]
     to_final: T
 
     def parts(self) -> dict[str, T]:
-        own = {name: part for name, part in vars(self).items() if name != "layer"}
-        return own | vars(self.layer)
+        own = {name: vars(self)[name] for name in ("from_token", "from_previous", "to_final")}
+        exits = {f"from_exit_{layer}": part for layer, part in self.from_exits.items()}
+        return own | exits | vars(self.layer)
 
     @staticmethod
-    def from_parts(part: Callable[[str], U]) -> "Head[U]":
-        token, exit_, previous = map(part, ("from_token", "from_exit", "from_previous"))
+    def from_parts(part: Callable[[str], U], exit_layers: Iterable[int]) -> "Head[U]":
+        exits = {layer: part(f"from_exit_{layer}") for layer in exit_layers}
         layer = Layer("qkv", "out", "gate_up", "down").map(part)
-        return Head(token, exit_, previous, layer, part("to_final"))
+        return Head(part("from_token"), exits, part("from_previous"), layer, part("to_final"))
 
     def map(self, convert: Callable[[T], U]) -> "Head[U]":
         parts = self.parts()
-        return Head.from_parts(lambda name: convert(parts[name]))
+        return Head.from_parts(lambda name: convert(parts[name]), self.from_exits)
 
 
 def estimate_final(
@@ -50,13 +50,14 @@ def estimate_final(
     head: Head[Matrix],
     cache: Cache,
     token: Activations,
-    exit_state: Activations,
+    exit_states: Mapping[int, Activations],
     previous: Activations,
 ) -> Activations:
-    """All are [rows, hidden]: a token's embedding, its state at the exit layer, and the final state
-    of the token before it. Each is normalised on the way in, so only its direction counts.
+    """All are [rows, hidden]: a token's embedding, its state at the exit layer in use, and the
+    final state of the token before. Each is normalised on the way in, so only its direction counts.
     """
     x = ops.linear(token, head.from_token)
-    x = ops.linear(exit_state, head.from_exit, residual=x)
+    for layer, state in exit_states.items():
+        x = ops.linear(state, head.from_exits[layer], residual=x)
     x = ops.linear(previous, head.from_previous, residual=x)
     return ops.linear(run_layer(ops, x, head.layer, cache, 0), head.to_final)

@@ -18,20 +18,21 @@ def chunks(ids: Sequence[int], start: int = 0) -> Iterator[Layout]:
 
 
 class Runner:
-    """Besides keys and values, it keeps each slot's state at the exit layer and at the end."""
+    """Besides keys and values, it keeps each slot's state at the exit layers and at the end."""
 
-    def __init__(self, model: Model, context: int, exit_layer: int = 0) -> None:
+    def __init__(self, model: Model, context: int, exit_layers: Sequence[int] = ()) -> None:
         self.model, self.slots = model, context + SPARE_SLOTS
         kernels = model.kernels
         self.cache = kernels.cache(model.attention, model.depth, self.slots)
-        self.exits = kernels.table(self.slots, model.hidden)
+        self.exits = {layer: kernels.table(self.slots, model.hidden) for layer in exit_layers}
         self.finals = kernels.table(self.slots, model.hidden)
+        self._tables = (*self.exits.values(), self.finals)
 
         def read(ops: Ops) -> list[Activations]:
-            taps = (exit_layer, model.depth)
-            exit_state, final = forward(ops, model.embedding, model.layers, self.cache, taps)
-            ops.store(self.exits, exit_state)
-            ops.store(self.finals, final)
+            taps = (*self.exits, model.depth)
+            states = forward(ops, model.embedding, model.layers, self.cache, taps)
+            for table, state in zip(self._tables, states, strict=True):
+                ops.store(table, state)
             return []
 
         def score(ops: Ops) -> list[Activations]:
@@ -57,4 +58,4 @@ class Runner:
     def keep(self, slots: Sequence[int]) -> None:
         """Close the gaps in an accepted path. The rest of its tree is left to be overwritten."""
         if slots[-1] - slots[0] >= len(slots):
-            self.model.kernels.move(self.cache, (self.exits, self.finals), slots, slots[0])
+            self.model.kernels.move(self.cache, self._tables, slots, slots[0])

@@ -89,7 +89,7 @@ def read_embedding(checkpoint: Checkpoint) -> Linear:
 def read_output(checkpoint: Checkpoint) -> Linear:
     """The final norm and the output matrix."""
     config = checkpoint.config
-    if _is_tied(checkpoint):
+    if is_tied(checkpoint):
         output = read_embedding(checkpoint)
     else:
         output = Linear(checkpoint.tensor("lm_head.weight", config.vocab_size, config.hidden_size))
@@ -97,15 +97,22 @@ def read_output(checkpoint: Checkpoint) -> Linear:
     return replace(output, norm=norm, eps=config.rms_norm_eps)
 
 
-def _is_tied(checkpoint: Checkpoint) -> bool:
+def is_tied(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.tie_word_embeddings and "lm_head.weight" not in checkpoint
 
 
 class Model:
-    """A checkpoint's weights, held by some kernels. It has no state: caches are the caller's."""
+    """A checkpoint's weights, held by some kernels. It has no state: caches are the caller's.
+
+    A model that only drafts is `quantized` to int8, which halves the cost of its passes.
+    """
 
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels, progress: Progress = silent
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        progress: Progress = silent,
+        quantized: bool = False,
     ) -> None:
         self.checkpoint, self.kernels = checkpoint, kernels
         self.attention = checkpoint.attention
@@ -113,12 +120,15 @@ class Model:
         self.vocab: int = checkpoint.config.vocab_size
         self.depth: int = checkpoint.config.num_hidden_layers
 
-        self.output = kernels.matrix(read_output(checkpoint))
-        tied = _is_tied(checkpoint)
+        def matrix(linear: Linear) -> Matrix:
+            return kernels.matrix(linear.quantized() if quantized else linear)
+
+        self.output = matrix(read_output(checkpoint))
+        tied = is_tied(checkpoint) and not quantized
         self.embedding = self.output if tied else kernels.matrix(read_embedding(checkpoint))
         self.layers = []
         for index in range(self.depth):
-            self.layers.append(read_layer(checkpoint, index).map(kernels.matrix))
+            self.layers.append(read_layer(checkpoint, index).map(matrix))
             progress("Reading the weights", (index + 1) / self.depth)
 
     @property

@@ -15,7 +15,12 @@ Message = Mapping[str, str]
 Prompt = str | Sequence[Message]
 
 
-def _messages(prompt: Prompt) -> list[Message]:
+def _check_unicode(name: str, text: str) -> None:
+    if broken := re.search("[\ud800-\udfff]", text):
+        raise InputError(f"The {name} is not valid Unicode at offset {broken.start()}.")
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, Sequence) or isinstance(messages, bytes):
         raise InputError(
@@ -26,8 +31,7 @@ def _messages(prompt: Prompt) -> list[Message]:
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
             raise InputError(f"Message {number} needs a 'role' and a 'content', both strings.")
-        if broken := re.search("[\ud800-\udfff]", message["content"]):
-            raise InputError(f"The prompt is not valid Unicode at offset {broken.start()}.")
+        _check_unicode("prompt", message["content"])
     if not any(message["content"].strip() for message in messages):
         raise InputError("The prompt is empty.")
     return list(messages)
@@ -43,7 +47,7 @@ class PromptEncoder:
         self._nonce = secrets.token_hex(16)  # makes stand-ins that no prompt can contain
 
     def encode(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        messages, options = _messages(prompt), template_kwargs or {}
+        messages, options = as_messages(prompt), template_kwargs or {}
         if not self._tokenizer.chat_template:
             if not isinstance(prompt, str):
                 raise InputError("This model has no chat template, so its prompt must be a string.")
@@ -65,6 +69,13 @@ class PromptEncoder:
         return [
             true_ids.get(id_, id_) for id_ in backend.encode(text, add_special_tokens=False).ids
         ]
+
+    def encode_prediction(self, text: str) -> list[int]:
+        """As the model would write it, so with no template. Models end their lines with LF."""
+        _check_unicode("prediction", text)
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        encode = self._tokenizer.encode
+        return list(encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         try:

@@ -1,54 +1,105 @@
 """Scores a head on held-out answers, and fits the probabilities that the planner relies on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from dssd.pack import Calibration
-from dssd.training.corpus import ANSWER, Text
+from dssd.drafters.head import rarity
+from dssd.pack import Exit
+from dssd.training.author import ANSWER
+from dssd.training.corpus import Text
 from dssd.training.student import Batch, Student
 
-SHARPNESS = [round(0.4 + 0.05 * step, 2) for step in range(33)]
+RIVALS = 48  # the fit looks at the right token and at this many of the head's best others
+
+
+@dataclass(frozen=True)
+class _Rows:
+    logits: Tensor  # [rows, 1 + RIVALS], the right token's first
+    familiar: Tensor
+    asked: int  # also counts the rows whose right token the head does not score
+
+
+def calibrate(student: Student, texts: Sequence[Text]) -> tuple[float, dict[int, Exit]]:
+    """The short list's coverage, and each exit's fit. The head is right when it names the token
+    that the model would pick greedily.
+    """
+    picks = [_greedy_picks(student, text) for text in texts]
+    exits, coverage = {}, 1.0
+    for layer in (0, *student.head.from_exits):
+        found = [_score(student, *each, layer) for each in zip(texts, picks, strict=True)]
+        first, ahead = (_join([rows[depth] for rows in found if rows[depth:]]) for depth in (0, 1))
+        (sharpness, sharpness_ahead), familiarity = _fit(first, ahead)
+        ranks = _ranks(first, sharpness, familiarity), _ranks(ahead, sharpness_ahead, familiarity)
+        accuracy = [
+            round(int(hits.sum()) / max(rows.asked, 1), 4)
+            for hits, rows in ((ranks[0] < 1, first), (ranks[0] < 4, first), (ranks[1] < 1, ahead))
+        ]
+        exits[layer] = Exit(sharpness, sharpness_ahead, familiarity, *accuracy)
+        coverage = round(len(first.logits) / first.asked, 4) if first.asked else 1.0
+    return coverage, exits
 
 
 @torch.no_grad()
-def calibrate(student: Student, texts: Sequence[Text]) -> tuple[Calibration, dict[str, float]]:
-    """The head is right when it names the token that the model would pick greedily."""
-    tokens = listed = 0
-    hits = torch.zeros(2, 4)  # after a verified or a drafted token, by rank
-    losses = torch.zeros(2, len(SHARPNESS))
-    for text in texts:
-        batch = Batch([text], student.device)
-        rows = batch.roles == ANSWER
-        short_list = torch.cat([student.frequent, batch.ids]).unique()
-        # Of the text's own tokens, a row may use only those that have come by then.
-        come = (batch.ids[:, None] == short_list).cumsum(dim=0)[rows] > 0
-        allowed = come | torch.isin(short_list, student.frequent)
-        picks = student.logits(batch.final[rows], slice(None)).argmax(dim=1)
-        right = (picks[:, None] == short_list) & allowed
-        known = right.any(dim=1)
-        tokens, listed = tokens + len(picks), listed + int(known.sum())
+def _greedy_picks(student: Student, text: Text) -> Tensor:
+    batch = Batch([text], 0, student.device)
+    picks, rows = torch.full_like(batch.ids, -1), batch.roles == ANSWER
+    picks[rows] = student.logits(batch.final[rows], slice(None)).argmax(dim=1)
+    return picks
 
-        finals = batch.final
-        for depth in range(2):
-            finals = student.estimate(batch, finals)
-            logits = student.logits(finals[rows], short_list).masked_fill(~allowed, -1e9)[known]
-            answer = right[known].int().argmax(dim=1)
-            rank = (logits > logits.gather(1, answer[:, None])).sum(dim=1)
-            hits[depth] += rank.bincount(minlength=4)[:4].cpu()
-            for index, sharpness in enumerate(SHARPNESS):
-                loss = F.cross_entropy(logits * sharpness, answer, reduction="sum")
-                losses[depth, index] += float(loss)
 
-    def share(count: float | torch.Tensor) -> float:
-        return round(float(count) / max(tokens, 1), 4)
+@torch.no_grad()
+def _score(student: Student, text: Text, picks: Tensor, layer: int) -> list[_Rows]:
+    batch, frequent = Batch([text], layer, student.device), student.frequent
+    tokens = torch.cat([frequent, batch.ids[~torch.isin(batch.ids, frequent)].unique()])
+    rarities = torch.from_numpy(rarity(np.arange(len(tokens)), len(frequent))).to(student.device)
+    come = (batch.ids[:, None] == tokens).cumsum(dim=0) > 0  # the text's tokens so far
+    allowed = come.clone()
+    allowed[:, : len(frequent)] = True
+    right, scored = (picks[:, None] == tokens) & allowed, []
+    for depth, estimates in enumerate(student.estimates(batch, 2)):
+        asked = batch.rows(depth) & (batch.roles == ANSWER)
+        rows = asked & right.any(dim=1)
+        logits = student.logits(estimates[rows], tokens).masked_fill(~allowed[rows], -1e4)
+        familiar = come[rows] * rarities
+        best = (logits + 2 * familiar + 1e4 * right[rows]).topk(min(1 + RIVALS, len(frequent)))
+        columns = (each.gather(1, best.indices).cpu() for each in (logits, familiar))
+        scored.append(_Rows(next(columns), next(columns), int(asked.sum())))
+    return scored
 
-    first, ahead = (SHARPNESS[index] for index in losses.argmin(dim=1).tolist())
-    accuracy = {
-        "tokens": tokens,
-        "top_1": share(hits[0, 0]),
-        "top_4": share(hits[0].sum()),
-        "top_1_ahead": share(hits[1, 0]),
-    }
-    return Calibration(share(listed) if tokens else 1.0, first, ahead), accuracy
+
+def _join(parts: Sequence[_Rows]) -> _Rows:
+    if not parts:
+        return _Rows(torch.zeros(0, 1), torch.zeros(0, 1), 0)
+    logits, familiar = torch.cat([p.logits for p in parts]), torch.cat([p.familiar for p in parts])
+    return _Rows(logits, familiar, sum(part.asked for part in parts))
+
+
+@torch.enable_grad()
+def _fit(*depths: _Rows) -> tuple[list[float], float]:
+    """A sharpness for each depth, and the familiarity."""
+    usual = torch.tensor([1.0] * len(depths) + [0.0])
+    fitted = usual.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS([fitted], line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        total = (fitted - usual).square().sum()  # which decides, where rows are few
+        for sharpness, rows in zip(fitted, depths, strict=False):
+            scores = sharpness * rows.logits + fitted[-1] * rows.familiar
+            total = total - F.log_softmax(scores, dim=1)[:, 0].sum()
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    *sharpness, familiarity = (round(value, 3) for value in fitted.tolist())
+    return sharpness, familiarity
+
+
+def _ranks(rows: _Rows, sharpness: float, familiarity: float) -> Tensor:
+    scores = sharpness * rows.logits + familiarity * rows.familiar
+    return (scores > scores[:, :1]).sum(dim=1)

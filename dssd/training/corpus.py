@@ -4,159 +4,181 @@ The states that the head learns from are kept as the text is written: reading it
 as long as writing it.
 """
 
+import operator
 import random
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save
 
 from dssd.files import write_atomically
 from dssd.kernels.layout import in_place
 from dssd.kernels.protocol import Activations, Floats, Ops
 from dssd.model.transformer import Model, forward
+from dssd.phrases import Phrase
 from dssd.progress import Progress
-from dssd.sampling import Sampler
-from dssd.text.prompt import PromptEncoder
-from dssd.training.briefs import Brief, draw_brief
+from dssd.training.author import ANSWER, Author, Script
+from dssd.training.budget import Budget
 
 BATCH = 48
 SHARD_TOKENS = 8192
-LONGEST_TEXT = 512
-LONGEST_ANSWER = 176
-GIVEN, REQUEST, ANSWER = range(3)  # a token is from a template or brief, or part of either turn
+LONGEST_TEXT = 1280
+FEWEST_TEXTS = 4
 
 
 @dataclass(frozen=True)
 class Text:
     ids: torch.Tensor  # [tokens]
     roles: torch.Tensor  # [tokens]
-    exit: torch.Tensor  # [tokens, hidden], float16 of unit size: the state at the exit layer
+    exits: Mapping[int, torch.Tensor]  # by layer: [tokens, hidden], float16 of unit size
     final: torch.Tensor  # the same, after the last layer
 
+    @property
+    def phrase(self) -> Phrase:
+        return self.ids.numpy(), self.roles.byte().numpy()
 
-class Author:
-    """Decides each token of one text. It yields (token, role) and is sent the next logits."""
-
-    def __init__(self, model: Model, slots: int) -> None:
-        self._longest_opening = slots // 2
-        self._tokenizer = tokenizer = model.checkpoint.tokenizer
-        self._ends = model.checkpoint.end_ids
-        self._before, self._after = "", None
-        if tokenizer.chat_template:
-            turn = PromptEncoder(tokenizer).render([{"role": "user", "content": "\0"}], {})
-            self._before, self._after = turn.split("\0")
-
-    def write(self, rng: random.Random) -> Generator[tuple[int, int], Floats, None]:
-        brief, ids = draw_brief(rng), list[int]()
-        sampler = Sampler(temperature=0.9, top_k=60, seed=rng.getrandbits(63))
-        logits = np.empty(0, np.float32)
-
-        def emit(tokens: list[int], role: int) -> Generator[tuple[int, int], Floats, None]:
-            nonlocal logits
-            for token in tokens:
-                ids.append(token)
-                logits = yield token, role
-
-        chat = self._after is not None
-        opening = self._tokenizer.encode(self._before + brief.opening, add_special_tokens=not chat)
-        yield from emit(opening[: self._longest_opening] or [0], GIVEN)
-        if chat:
-            for length in range(brief.most):
-                if length < brief.least:
-                    logits[list(self._ends)] = -np.inf
-                if (token := sampler.pick(logits, ids)) in self._ends:
-                    break
-                yield from emit([token], REQUEST)
-                if self._is_complete(brief, length, token):
-                    break
-            closing = f"{brief.closing}{self._after}"
-            yield from emit(self._tokenizer.encode(closing, add_special_tokens=False), GIVEN)
-
-        # Mostly near greedy, as in use, but warm enough not to spend the corpus on loops.
-        sampler = replace(sampler, temperature=rng.choice([0.2, 0.5, 0.7]))
-        for _ in range(LONGEST_ANSWER):
-            token = sampler.pick(logits, ids)
-            yield from emit([token], ANSWER)
-            if token in self._ends:
-                break
-
-    def _is_complete(self, brief: Brief, length: int, token: int) -> bool:
-        """End a request at the end of a sentence, before its limit would cut one."""
-        late = length > max(brief.least, 0.75 * brief.most)
-        return late and self._tokenizer.decode([token]).endswith((".", "?", "\n"))
+    @property
+    def answer_tokens(self) -> int:
+        return int((self.roles == ANSWER).sum())
 
 
-def _write_texts(
-    model: Model, exit_layer: int, seed: str, on_step: Callable[[int], None]
-) -> Iterator[Text]:
-    """Finished texts, without end. Each row of a pass is the next token of another text."""
-    slots = min(LONGEST_TEXT, model.checkpoint.config.max_position_embeddings)
-    batch = max(1, min(BATCH, model.kernels.free_memory() // 2 // (slots * model.bytes_per_slot)))
-    cache = model.kernels.cache(model.attention, model.depth, slots, batch)
+@dataclass
+class _Lane:
+    """One sequence of the cache, and the text that is being written in it."""
 
-    def compute(ops: Ops) -> list[Activations]:
-        states = forward(ops, model.embedding, model.layers, cache, (exit_layer, model.depth))
-        return [*states, ops.linear(states[-1], model.output)]
+    script: Script | None = None
+    ids: list[int] = field(default_factory=list)
+    roles: list[int] = field(default_factory=list)
+    position: int = 0  # of the token that the next pass reads
 
-    program, author = model.kernels.compile(compute, batch), Author(model, slots)
-    scripts = (author.write(random.Random(f"{seed} {number}")) for number in count())
-    writers = [next(scripts) for _ in range(batch)]
-    written = [[next(writer)] for writer in writers]
-    states = torch.empty(2, batch, slots, model.hidden, dtype=torch.float16)
-    lanes = np.arange(batch)
-    while True:
-        positions = np.array([len(text) - 1 for text in written])
-        *taps, logits = program(in_place([text[-1][0] for text in written], positions, lanes))
-        unit = torch.nn.functional.rms_norm(torch.from_numpy(np.stack(taps)), (model.hidden,))
-        states[:, lanes, positions] = unit.half()
-        on_step(batch)
-        for lane, text in enumerate(written):
+    def begin(self, script: Script) -> None:
+        """What it shares with the last text, such as a system message, is still cached."""
+        opening, role = next(script)
+        same = map(operator.eq, self.ids[: self.position], opening[:-1])
+        self.position = sum(takewhile(bool, same))
+        self.script, self.ids, self.roles = script, list(opening), [role] * len(opening)
+
+    def advance(self, logits: Floats) -> bool:
+        """Whether there is more to read."""
+        self.position += 1
+        if self.script and self.position == len(self.ids):
             with suppress(StopIteration):
-                if len(text) < slots:
-                    text.append(writers[lane].send(logits[lane]))
-                    continue
-            ids, roles = torch.tensor(text).T
-            yield Text(ids, roles, *states[:, lane, : len(text)].clone())
-            writers[lane] = next(scripts)
-            written[lane] = [next(writers[lane])]
+                tokens, role = self.script.send(logits)
+                self.ids += tokens
+                self.roles += [role] * len(tokens)
+        return self.position < len(self.ids)
+
+
+class _Writer:
+    """Each row of a pass is the next token of another text."""
+
+    def __init__(
+        self, model: Model, exit_layers: Sequence[int], prompts: Sequence[list[int]], seed: str
+    ) -> None:
+        self._slots = slots = min(LONGEST_TEXT, model.checkpoint.config.max_position_embeddings)
+        fits = model.kernels.free_memory() // 2 // (slots * model.bytes_per_slot)
+        batch, taps = max(1, min(BATCH, fits)), (*exit_layers, model.depth)
+        cache = model.kernels.cache(model.attention, model.depth, slots, batch)
+
+        def compute(ops: Ops) -> list[Activations]:
+            states = forward(ops, model.embedding, model.layers, cache, taps)
+            return [*states, ops.linear(states[-1], model.output)]
+
+        self._program, self._exit_layers = model.kernels.compile(compute, batch), exit_layers
+        self._states = torch.empty(len(taps), batch, slots, model.hidden, dtype=torch.float16)
+        author = Author(model.checkpoint, slots, prompts)
+        self._scripts = (author.write(random.Random(f"{seed} {number}")) for number in count())
+        self._lanes = [_Lane() for _ in range(batch)]
+        for lane in self._lanes:
+            lane.begin(next(self._scripts))
+
+    def step(self) -> list[Text]:
+        """Run one pass, and return the texts that it finishes."""
+        lanes, rows = self._lanes, np.arange(len(self._lanes))
+        positions = np.array([lane.position for lane in lanes])
+        tokens = [lane.ids[lane.position] for lane in lanes]
+        *tapped, logits = self._program(in_place(tokens, positions, rows))
+        states = torch.from_numpy(np.stack(tapped))
+        self._states[:, rows, positions] = F.rms_norm(states, states.shape[-1:]).half()
+        finished = []
+        for row, lane in enumerate(lanes):
+            if not lane.advance(logits[row]) or lane.position == self._slots:
+                finished.append(self._text(row))
+                lane.begin(next(self._scripts))
+        return finished
+
+    def unfinished(self) -> dict[int, int]:
+        """The lengths of the texts that the model has added to but not finished, by row."""
+        lanes = enumerate(self._lanes)
+        return {row: lane.position for row, lane in lanes if any(lane.roles[: lane.position])}
+
+    def rest(self) -> list[Text]:
+        return [self._text(row) for row in self.unfinished()]
+
+    def _text(self, row: int) -> Text:
+        lane = self._lanes[row]
+        ids, roles = torch.tensor([lane.ids, lane.roles])[:, : lane.position]
+        *exits, final = self._states[:, row, : lane.position].clone()
+        return Text(ids, roles, dict(zip(self._exit_layers, exits, strict=True)), final)
+
+
+def write_corpus(
+    model: Model,
+    exit_layers: Sequence[int],
+    prompts: Sequence[list[int]],
+    budget: Budget,
+    folder: Path,
+    progress: Progress,
+) -> None:
+    """Add shards to the folder until the budget is used, and there are texts to hold out."""
+    texts, clock = read_corpus(folder), folder / "seconds"
+    saved, number = sum(len(text.ids) for text in texts), len(texts)
+    budget.resume(float(clock.read_text()) if clock.is_file() else 0)
+    if budget.used(saved) == 1 and number >= FEWEST_TEXTS:
+        return
+    writer = _Writer(model, exit_layers, prompts, f"{model.checkpoint.fingerprint} from {saved}")
+    shard, done = list[Text](), False
+    while not done:
+        shard += writer.step()
+        size = sum(len(text.ids) for text in shard)
+        used = budget.used(saved + size + sum(writer.unfinished().values()))
+        if done := used == 1 and number + len(shard) >= FEWEST_TEXTS:
+            shard += writer.rest()
+        if shard and (done or size >= SHARD_TOKENS):
+            _save_shard(folder / f"shard-{saved:010}.safetensors", shard)
+            write_atomically(clock, str(budget.spent).encode())
+            saved, number, shard = saved + size, number + len(shard), []
+        progress("Writing the corpus", 1 if done else min(used, 0.99))
+
+
+def _save_shard(path: Path, texts: Sequence[Text]) -> None:
+    tensors = {
+        "lengths": torch.tensor([len(text.ids) for text in texts]),
+        "ids": torch.cat([text.ids for text in texts]),
+        "roles": torch.cat([text.roles for text in texts]),
+        "final": torch.cat([text.final for text in texts]),
+    }
+    for layer in texts[0].exits:
+        tensors[f"exit.{layer}"] = torch.cat([text.exits[layer] for text in texts])
+    write_atomically(path, save(tensors))
 
 
 def read_corpus(folder: Path) -> list[Text]:
     texts = []
     for path in sorted(folder.glob("shard-*.safetensors")):
         shard = load_file(path)
-        lengths = shard["lengths"].tolist()
-        columns = (shard[field.name].split(lengths) for field in fields(Text))
-        texts += [Text(*parts) for parts in zip(*columns, strict=True)]
+        lengths = shard.pop("lengths").tolist()
+        columns = {name: column.split(lengths) for name, column in shard.items()}
+        layers = [int(name[5:]) for name in columns if name.startswith("exit.")]
+        for at in range(len(lengths)):
+            exits = {layer: columns[f"exit.{layer}"][at] for layer in layers}
+            texts.append(
+                Text(columns["ids"][at], columns["roles"][at], exits, columns["final"][at])
+            )
     return texts
-
-
-def write_corpus(
-    model: Model, exit_layer: int, tokens: int, folder: Path, progress: Progress
-) -> None:
-    """Add shards to the folder until they hold `tokens`."""
-    saved = written = sum(len(text.ids) for text in read_corpus(folder))
-
-    def on_step(rows: int) -> None:
-        nonlocal written
-        written += rows
-        progress("Writing the corpus", min(written / tokens, 0.99))
-
-    texts = _write_texts(model, exit_layer, f"from {saved}", on_step)
-    while saved < tokens:
-        shard, size = [], 0
-        while size < min(SHARD_TOKENS, tokens - saved):
-            shard.append(next(texts))
-            size += len(shard[-1].ids)
-        tensors = {
-            f.name: torch.cat([getattr(text, f.name) for text in shard]) for f in fields(Text)
-        }
-        tensors["lengths"] = torch.tensor([len(text.ids) for text in shard])
-        write_atomically(folder / f"shard-{saved:010}.safetensors", save(tensors))
-        saved += size
-    progress("Writing the corpus", 1)

@@ -35,7 +35,8 @@ class Muon:
     def step(self, rate: float) -> None:
         for name, weight in self._weights.items():
             gradient, weight.grad = weight.grad, None
-            assert gradient is not None
+            if gradient is None:  # the reader of an exit that this step did not use
+                continue
             momentum = self._momenta[name].lerp_(gradient, 1 - MOMENTUM)
             update = _orthogonalize(gradient.lerp_(momentum, MOMENTUM))
             weight.mul_(1 - rate * self._decay)

@@ -1,114 +1,175 @@
 """From a model's name to a saved pack. Run again after a stop, it goes on where it was."""
 
+import hashlib
+import math
 import os
 import random
 import shutil
-from collections.abc import Iterator, Sequence
-from itertools import count, islice
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 
-import torch
-from safetensors.torch import load, save
-
+from dssd.drafters.draft import check_tokenizers
+from dssd.drafters.kit import Kit
 from dssd.errors import InputError, check_number
-from dssd.files import home, write_atomically
+from dssd.files import check_writable, home
 from dssd.kernels import choose_kernels
 from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.transformer import Model
-from dssd.pack import Pack, describe, user_folder
+from dssd.pack import Pack, describe, find_pack, misfit, shipped_packs, user_folder
+from dssd.phrases import Phrases
 from dssd.progress import Progress, silent
+from dssd.text.prompt import PromptEncoder
+from dssd.text.prompt_file import Entry, read_prompts
+from dssd.training.budget import Budget
 from dssd.training.calibrate import calibrate
 from dssd.training.corpus import Text, read_corpus, write_corpus
-from dssd.training.muon import Muon
-from dssd.training.student import Batch, Student
+from dssd.training.fit import fit
+from dssd.training.inherit import inherit, translate
+from dssd.training.rehearse import Case, fit_judge, rehearse
+from dssd.training.student import Student
 
-EXIT_LAYER = 4
-BATCH_TOKENS = 2048
-RATE, DECAY, WARM_UP = 4e-3, 0.1, 20
-SAVE_EVERY = 25  # steps
+EXIT_LAYERS = (2, 4, 8)  # beside layer 0
+TOKENS, STEPS = 300_000, 1000  # without a time budget
+CORPUS_SHARE, HEAD_SHARE = 0.5, 0.36  # of a time budget. Loading and calibrating take the rest.
 HOLD_OUT_EVERY = 25  # texts
 
-
-def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
-    """Always the same endless series, so that a resumed run can skip to its place."""
-    batch, size = [], 0
-    for epoch in count():
-        for text in random.Random(epoch).sample(texts, len(texts)):
-            batch.append(text)
-            size += len(text.ids)
-            if size >= BATCH_TOKENS:
-                yield batch
-                batch, size = [], 0
-
-
-def fit(
-    student: Student, texts: Sequence[Text], steps: int, path: Path, progress: Progress
-) -> None:
-    """Train the student, keeping its state at `path`."""
-    optimizer = Muon({name: part.weight for name, part in student.head.parts().items()}, DECAY)
-    done = torch.tensor(0)
-    state = optimizer.state() | {"done": done}
-    if path.is_file():
-        for name, saved in load(path.read_bytes()).items():
-            state[name].copy_(saved)
-    for step, batch in islice(enumerate(_batches(texts)), int(done), steps):
-        progress("Training the head", step / steps)
-        with torch.random.fork_rng(), torch.enable_grad():
-            torch.manual_seed(step)
-            student.loss(Batch(batch, student.device)).backward()
-        optimizer.step(RATE * min((step + 1) / WARM_UP, 1, 1.5 * (1 - step / steps)))
-        done += 1
-        if done % SAVE_EVERY == 0 or done == steps:
-            write_atomically(path, save(state))
-    progress("Training the head", 1)
+Location = str | os.PathLike[str]
 
 
 def train(
-    model: str | os.PathLike[str],
+    model: Location,
     *,
-    out: str | os.PathLike[str] | None = None,
-    tokens: int = 300_000,
-    steps: int = 1000,
+    out: Location | None = None,
+    minutes: float | None = None,
+    tokens: int | None = None,
+    steps: int | None = None,
+    prompts: Location | None = None,
+    draft_model: Location | None = None,
+    start_from: Location | None = None,
     device: str = "auto",
     keep_corpus: bool = False,
     progress: Progress = silent,
 ) -> tuple[Pack, Path]:
     """Build a pack for a model. Returns it with its folder."""
-    check_number("tokens", tokens, int, least=2000)
-    check_number("steps", steps, int, least=1)
+    writing, learning = _budgets(minutes, tokens, steps)
+    entries = read_prompts(prompts) if prompts is not None else []
     kernels, checkpoint = choose_kernels(device), Checkpoint(model, progress)
-    exit_layer = min(EXIT_LAYER, checkpoint.config.num_hidden_layers // 2)
-    folder = Path(out).expanduser() if out is not None else user_folder(checkpoint)
-    work = home() / "training" / f"{checkpoint.fingerprint}-layer{exit_layer}"
-    for needed in (folder, work):  # fail now, not after an hour
-        try:
-            needed.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=needed).close()
-        except OSError as error:
-            raise InputError(f"Cannot write to {needed}: {error.strerror}") from error
+    own_prompts = _encode(checkpoint, entries)
+    small = Checkpoint(draft_model, progress) if draft_model is not None else None
+    if small:
+        check_tokenizers(checkpoint, small)
+    elder = Checkpoint(start_from, progress) if start_from is not None else None
+    elder_pack = _starting_pack(checkpoint, elder) if elder else None
 
-    if sum(len(text.ids) for text in read_corpus(work)) < tokens:
-        write_corpus(Model(checkpoint, kernels, progress), exit_layer, tokens, work, progress)
+    # Text that derives from a user's prompts never mixes with any other corpus.
+    hashes = sorted({entry.hash for entry in entries})
+    work = home() / "training" / "-".join([checkpoint.fingerprint, *_digest(hashes)])
+    folder = Path(out).expanduser() if out is not None else user_folder(checkpoint)
+    for needed in (folder, work):
+        check_writable(needed)
+
+    loaded = Model(checkpoint, kernels, progress)
+    layers = sorted({min(layer, loaded.depth // 2) for layer in EXIT_LAYERS} - {0})
+    write_corpus(loaded, layers, own_prompts, writing, work, progress)
     texts = read_corpus(work)
-    size = sum(len(text.ids) for text in texts)
-    held_out = texts[::HOLD_OUT_EVERY]
+    size, held_out = sum(len(text.ids) for text in texts), texts[::HOLD_OUT_EVERY]
     del texts[::HOLD_OUT_EVERY]
 
-    student = Student(checkpoint, exit_layer, texts, kernels.device)
-    fit(student, texts, steps, work / f"head-{size}-{steps}.safetensors", progress)
-    student.head = student.head.map(Linear.quantized)
-    progress("Calibrating", 0)
-    calibration, accuracy = calibrate(student, held_out)
-    progress("Calibrating", 1)
+    student = Student(checkpoint, texts, kernels.device)
+    if elder and elder_pack:
+        if elder_pack.shape != student.shape:
+            raise InputError(f"The head of {elder.name} has another width than this model's needs.")
+        head = elder_pack.head
+        if misfit(elder_pack, checkpoint):
+            head = translate(head, Model(elder, kernels), student, texts[::-1], progress)
+        inherit(student, head)
+        hashes = sorted({*hashes, *elder_pack.user_prompts})
+    state = "-".join(_digest([str(size), str(learning), elder.fingerprint if elder else ""]))
+    done = fit(student, texts, learning, work / f"head-{state}.safetensors", progress)
 
-    recipe = {"corpus_tokens": size, "steps": steps, "batch_tokens": BATCH_TOKENS, "rate": RATE}
-    frequent = student.frequent.cpu()
-    about = describe(checkpoint)
-    pack = Pack(about, student.shape, student.head, frequent, calibration, recipe, accuracy)
+    recipe = {"corpus_tokens": size, "steps": done, "started_from": elder and elder.label}
+    draft = Model(small, kernels, progress, quantized=True) if small else None
+    pack = assemble(loaded, draft, student, texts, held_out, progress)
+    pack = replace(pack, recipe={**recipe, **pack.recipe}, user_prompts=tuple(hashes))
     pack.save(folder)
     if not keep_corpus:
         del texts, held_out  # Windows cannot delete files that are still mapped
         shutil.rmtree(work)
     return pack, folder
+
+
+def assemble(
+    model: Model,
+    draft: Model | None,
+    student: Student,
+    texts: Sequence[Text],
+    held_out: Sequence[Text],
+    progress: Progress,
+) -> Pack:
+    """Round the head to int8, and calibrate it and the judge on text that no drafter has seen."""
+    progress("Calibrating", 0)
+    student.head = student.head.map(Linear.quantized)
+    tapped = [text for text in held_out if set(text.exits) == set(student.head.from_exits)]
+    coverage, exits = calibrate(student, tapped)
+
+    relative = next(shipped_packs("tokenizer", model.checkpoint.tokenizer_hash), None)
+    known = [*(relative.phrases.texts() if relative and relative.phrases else ())]
+    known += [text.phrase for text in texts]
+    unseen = {tuple(text.ids.tolist()) for text in held_out}
+    phrases = Phrases.of([each for each in known if tuple(each[0].tolist()) not in unseen] or known)
+    frequent, about = student.frequent.cpu(), describe(model.checkpoint)
+    pack = Pack(about, student.shape, student.head, frequent, coverage, exits, {}, phrases)
+
+    kit = Kit(model, pack, draft, max(len(text.ids) for text in held_out))
+    cases: list[Case] = []
+    with kit.lease(kit.names, exit_layer=0) as (runner, drafters):
+        for number, text in enumerate(random.Random(0).sample(held_out, len(held_out))):
+            progress("Calibrating", (1 + number) / (2 + len(held_out)))
+            cases += rehearse(runner, drafters, student, text, seed=number)
+    judge = fit_judge(cases, kit.names) if cases else None
+    progress("Calibrating", 1)
+    return replace(
+        pack,
+        phrases=Phrases.of(known + [text.phrase for text in held_out]),
+        judge=judge,
+        draft_model=draft.checkpoint.address if draft else None,
+        recipe={"held_out_tokens": sum(text.answer_tokens for text in tapped)},
+    )
+
+
+def _budgets(minutes: float | None, tokens: int | None, steps: int | None) -> tuple[Budget, Budget]:
+    if tokens is not None:
+        check_number("tokens", tokens, int, least=2000)
+    if steps is not None:
+        check_number("steps", steps, int, least=1)
+    if minutes is None:
+        return Budget(tokens or TOKENS), Budget(steps or STEPS)
+    check_number("minutes", minutes, float, least=0.01)
+    return (
+        Budget(tokens or math.inf, 60 * minutes * CORPUS_SHARE),
+        Budget(steps or math.inf, 60 * minutes * HEAD_SHARE),
+    )
+
+
+def _encode(checkpoint: Checkpoint, entries: Sequence[Entry]) -> list[list[int]]:
+    encoder, encoded = PromptEncoder(checkpoint.tokenizer), []
+    for entry in entries:
+        try:
+            encoded.append(encoder.encode(entry.prompt))
+        except InputError as error:
+            raise InputError(f"{entry.place}: {error}") from error
+    return [ids for ids in encoded if ids]
+
+
+def _starting_pack(checkpoint: Checkpoint, elder: Checkpoint) -> Pack:
+    if elder.tokenizer_hash != checkpoint.tokenizer_hash:
+        raise InputError(f"Cannot start from {elder.name}: its tokenizer differs.")
+    if (pack := find_pack(elder)) is None:
+        raise InputError(f"Cannot start from {elder.name}: it has no pack.")
+    return pack
+
+
+def _digest(parts: Sequence[str]) -> list[str]:
+    return [hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]] if parts else []

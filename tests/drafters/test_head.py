@@ -1,44 +1,60 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from dssd.drafters import head
-from dssd.drafters.head import HeadDrafter, HeadWeights, ShortList
+from dssd.drafters.head import HeadNetwork, HeadWeights, ShortList, fastest_exit, rarity
+from dssd.drafters.neural import NeuralDrafter
 from dssd.model.runner import Runner, chunks
+from dssd.pack import Exit
 from dssd.sampling import Sampler
-from dssd.training.corpus import ANSWER, Text
+from dssd.training.author import ANSWER
+from dssd.training.corpus import Text
 from dssd.training.student import Batch, Student
 from dssd.tree import Node
 
 
-def test_drafting_computes_what_training_computes(engine):
+@pytest.mark.parametrize("layer", [0, 1])
+def test_drafting_computes_what_unrolled_training_computes(engine, layer):
     ids, model, pack = list(range(100, 230)), engine.model, engine.pack
-    runner = Runner(model, 256, engine.exit_layer)
+    runner = Runner(model, 256, [1])
     for layout in chunks(ids):
         runner.read(layout)
-    states = [F.rms_norm(torch.tensor(t[:130]), (60,)) for t in (runner.exits, runner.finals)]
-    texts = [Text(torch.tensor(ids), torch.full((130,), ANSWER), *states)]
-    student = Student(model.checkpoint, engine.exit_layer, texts, torch.device("cpu"))
-    student.head, batch = pack.head, Batch(texts, student.device)
+    early, final = (
+        F.rms_norm(torch.tensor(t[:130]), (60,)) for t in (runner.exits[1], runner.finals)
+    )
+    texts = [Text(torch.tensor(ids), torch.full((130,), ANSWER), {1: early}, final)]
+    student = Student(model.checkpoint, texts, torch.device("cpu"))
+    student.head, fit = pack.head, pack.exits[layer]
+    estimates = student.estimates(Batch(texts, layer, student.device), 3)
 
-    drafter, root = HeadDrafter(HeadWeights(model, pack), runner), Node(ids[-2])
+    drafter, node = (
+        NeuralDrafter(HeadNetwork(HeadWeights(model, pack), runner, layer)),
+        Node(ids[-4]),
+    )
     drafter.start(ids[:20], Sampler())
-    drafter.commit(ids[20:-1])  # so it has more than a chunk to catch up on
-    mixed = batch.final.clone()
-    mixed[-2] = student.estimate(batch, batch.final)[-2]
-    logits = student.logits(student.estimate(batch, mixed), slice(None))
-    fit = pack.calibration
-    for node, row in (
-        (root, logits[-2] * fit.sharpness),
-        (root.child(ids[-1]), logits[-1] * fit.sharpness_ahead),
-    ):
-        drafts, expected = drafter.propose([node])[0], fit.coverage * row.softmax(0)
+    drafter.commit(ids[20:-3])  # so it has more than a chunk to catch up on
+    rarities = torch.from_numpy(rarity(pack.frequent.argsort().numpy(), len(pack.frequent)))
+    familiar = fit.familiarity * rarities * torch.from_numpy(np.isin(range(model.vocab), ids[:-3]))
+    for depth, estimate in enumerate(estimates):
+        node = node.child(ids[depth - 4]) if depth else node
+        logits = student.logits(estimate[depth - 4], slice(None))
+        logits = logits * (fit.sharpness_ahead if depth else fit.sharpness) + familiar
+        drafts, expected = drafter.propose([node])[0], pack.coverage * logits.softmax(0)
         assert [draft.source for draft in drafts] == ["head", "star", "star", "star"]
         found = [draft.probability for draft in drafts]
         assert found == pytest.approx(expected.topk(4).values.tolist(), rel=0.1)
         assert found == pytest.approx([float(expected[draft.token]) for draft in drafts], rel=0.1)
+    assert depth == 2
+
+
+@pytest.mark.parametrize(("deep", "chosen"), [(0.52, 0), (0.8, 4)])
+def test_auto_takes_a_deeper_exit_only_if_its_accuracy_pays(engine, deep, chosen):
+    exits = {0: Exit(1, 1, 0, 0.5, 1, 1), 4: Exit(1, 1, 0, deep, 1, 1)}
+    assert fastest_exit(replace(engine.pack, exits=exits), depth=32) == chosen
 
 
 def test_the_short_list_keeps_the_newest_rare_tokens(engine, monkeypatch):

@@ -1,7 +1,10 @@
+import time
+
 import pytest
 
 from dssd import Draft, InputError
 from dssd.drafters.costs import SIZES, PassCosts
+from dssd.drafters.panel import Panel
 from dssd.drafters.planner import Planner
 from dssd.tree import Node
 
@@ -24,7 +27,7 @@ class Fixed:
 
 
 def plan(drafters, costs=FREE, depth=1, prefix=0):
-    return Planner(drafters, costs, 100).plan(Node(0), prefix, depth).nodes[1:]
+    return Planner(Panel(drafters, None, 100), costs).plan(Node(0), prefix, depth).nodes[1:]
 
 
 def test_a_shared_token_is_one_node_credited_to_the_surer_drafter():
@@ -43,7 +46,7 @@ def test_a_tree_stops_growing_where_rows_cost_more_than_they_bring():
 
 def test_a_drafter_that_is_always_wrong_is_dropped():
     costs = PassCosts({rows: 1 + 0.1 * rows for rows in SIZES}, 0.0)
-    planner, sizes = Planner([Fixed("copy", {1: 0.9})], costs, 100), []
+    planner, sizes = Planner(Panel([Fixed("copy", {1: 0.9})], None, 100), costs), []
     for _ in range(60):
         tree = planner.plan(Node(0), 0, 99)
         sizes.append(len(tree.nodes))
@@ -55,3 +58,22 @@ def test_a_drafter_that_is_always_wrong_is_dropped():
 def test_a_draft_outside_the_vocabulary_is_refused():
     with pytest.raises(InputError, match="100"):
         plan([Fixed("copy", {100: 0.9})])
+
+
+@pytest.mark.parametrize(("pinned", "calls"), [(False, 2), (True, 20)])
+def test_a_slow_drafter_is_skipped_unless_it_is_pinned(monkeypatch, pinned, calls):
+    asked = []
+
+    class Slow(Fixed):
+        costly = True
+
+        def propose(self, nodes):
+            asked.append(nodes)
+            return super().propose(nodes)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: 5.0 * len(asked))  # five passes a call
+    slow = Slow("head", {1: 0.5})
+    planner = Planner(Panel([slow, Fixed("copy", {2: 0.1})], None, 100), FREE, [slow] * pinned)
+    for _ in range(20):
+        planner.commit(planner.plan(Node(0), 0, 1).nodes[:1], [1], 1.0)
+    assert len(asked) == calls

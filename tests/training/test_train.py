@@ -1,12 +1,18 @@
+import itertools
+import json
+import shutil
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from dssd import Engine, InputError
 from dssd.files import home
-from dssd.pack import Pack
-from dssd.training import corpus
+from dssd.model.checkpoint import Checkpoint
+from dssd.pack import Pack, user_folder
+from dssd.training import budget, corpus
 from dssd.training.train import train
-from tests.tiny import in_transformers
+from tests.tiny import in_transformers, save_model
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +30,10 @@ def interrupt(when):
 
 
 def test_the_head_learns(pack):
-    accuracy = Pack.load(pack).held_out
-    assert accuracy["top_4"] > accuracy["top_1"] > 0.1  # guessing gets 0.003
+    exits = Pack.load(pack).exits
+    assert list(exits) == [0, 1]
+    for fit in exits.values():
+        assert fit.top_4 > fit.top_1 > 0.1  # guessing gets 0.003
 
 
 def test_finished_shards_survive_a_stop_and_hold_the_models_states(folder):
@@ -41,7 +49,7 @@ def test_finished_shards_survive_a_stop_and_hold_the_models_states(folder):
     text = corpus.read_corpus(next(iter(before)).parent)[-1]
     states = in_transformers(folder)(text.ids[None], output_hidden_states=True).hidden_states
     expected = torch.nn.functional.rms_norm(states[1][0], (60,))
-    torch.testing.assert_close(text.exit.float(), expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(text.exits[1].float(), expected, atol=5e-3, rtol=0)
 
 
 def test_resumed_training_gives_the_same_head_and_the_model_finds_it(folder, tmp_path):
@@ -53,10 +61,13 @@ def test_resumed_training_gives_the_same_head_and_the_model_finds_it(folder, tmp
 
     reports = []
     resumed, _ = train(folder, progress=lambda *report: reports.append(report), **size)
-    assert reports[0] == ("Training the head", 25 / 30)
+    assert next(r for r in reports if r[0] != "Reading the weights") == (
+        "Training the head",
+        25 / 30,
+    )
     whole, _ = train(folder, out=tmp_path / "whole", **size)
     assert torch.equal(resumed.head.to_final.weight, whole.head.to_final.weight)
-    assert Engine.load(folder).drafters == ("copy", "head")
+    assert Engine.load(folder).drafters == ("copy", "head", "phrase")
     assert not list(home().glob("training/*"))
 
 
@@ -64,3 +75,43 @@ def test_an_unwritable_destination_is_refused_before_any_work(folder, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="Cannot write"):
         train(folder, out=tmp_path / "file" / "pack", progress=interrupt(lambda *_: True))
+
+
+def test_a_time_budget_ends_both_stages(folder, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    pack, _ = train(folder, minutes=1)  # a second for each look at the clock
+    assert 10 < pack.recipe["steps"] < 22
+    assert pack.recipe["corpus_tokens"] < 30_000
+
+
+def test_a_users_prompts_mark_their_pack_and_reach_no_other(folder, tmp_path):
+    (file := tmp_path / "mine.txt").write_text("SECRET PLAN\n")
+    secret = Engine.load(folder).tokenizer.encode("SECRET PLAN", add_special_tokens=False)
+
+    def holds_secret(pack):
+        return str(secret)[1:-1] in str(pack.phrases.ids.tolist())
+
+    size = {"tokens": 3000, "steps": 1, "keep_corpus": True}
+    mine, place = train(folder, prompts=file, **size)
+    assert holds_secret(mine)
+    assert json.loads((place / "pack.json").read_text())["private"]
+    assert train(folder, out=tmp_path / "heir", start_from=folder, **size)[0].user_prompts
+    other, _ = train(folder, out=tmp_path / "other", **size)
+    assert not holds_secret(other)
+    assert not other.user_prompts
+
+
+def test_a_head_starts_from_another_models(folder, pack, tmp_path):
+    shutil.copytree(pack, user_folder(Checkpoint(folder)))
+    before = Pack.load(pack).exits[0].top_4
+    size = {"tokens": 20_000, "steps": 1, "out": tmp_path / "out", "start_from": folder}
+    assert train(folder, **size)[0].exits[0].top_4 == pytest.approx(before, abs=0.03)
+
+    # The same function with one idle layer more, which no pack of the first model fits.
+    deeper = in_transformers(save_model(tmp_path / "deeper", num_hidden_layers=4))
+    deeper.load_state_dict(in_transformers(folder).state_dict(), strict=False)
+    deeper.model.layers[3].self_attn.o_proj.weight.zero_()
+    deeper.model.layers[3].mlp.down_proj.weight.zero_()
+    deeper.save_pretrained(tmp_path / "deeper")
+    assert train(tmp_path / "deeper", **size)[0].exits[0].top_4 > 0.7 * before

@@ -52,6 +52,9 @@ class CpuKernels:
     def table(self, slots: int, width: int) -> Floats:
         return aligned_zeros((slots, width))
 
+    def fill(self, table: Floats, states: Floats) -> None:
+        table[: len(states)] = states
+
     def move(
         self, cache: BlockCache, tables: Sequence[Floats], slots: Sequence[int], start: int
     ) -> None:

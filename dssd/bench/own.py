@@ -1,0 +1,95 @@
+"""DSSD as a contender."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from llvmlite.binding import get_host_cpu_name
+
+from dssd.bench.records import Plan, Turn
+from dssd.drafters.protocol import Draft
+from dssd.engine import Engine
+from dssd.kernels.cpu import usable_cores
+from dssd.progress import Progress
+from dssd.sampling import Sampler
+from dssd.text.prompt import Prompt
+from dssd.tree import Node
+
+
+class Wrong:
+    """The worst that a drafter can be: sure of a token that models do not write."""
+
+    sources: tuple[str, ...] = ("wrong",)
+    costly = False
+
+    def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None: ...
+
+    def commit(self, ids: Sequence[int]) -> None: ...
+
+    def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
+        return [[Draft(0, 1.0, "wrong")] for _ in nodes]
+
+
+class Host:
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self._engine = Engine.load(plan.model, progress=progress, **plan.loading)
+        self._options = {
+            name: vars(plan)[name] for name in ("max_new_tokens", "temperature", "seed")
+        }
+
+    def describe(self) -> dict[str, Any]:
+        engine, device = self._engine, self._engine.model.kernels.device
+        processor = f"{platform.machine()} {get_host_cpu_name()}"
+        sampler = engine.stream("Hi", **self._options).request.sampler
+        return {
+            "model": engine.model.checkpoint.label,
+            "device": device.type,
+            "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+            "kernels": engine.model.kernels.name,
+            "threads": usable_cores(),
+            "torch": version("torch"),
+            "drafters": engine.drafters,
+            "exit_layers": engine.exit_layers,
+            "exit_layer": engine.exit_layer,
+            "draft_model": engine.draft_model and engine.draft_model.checkpoint.label,
+            "sampling": vars(sampler),
+        }
+
+    def assistant(self) -> str | None:
+        draft = self._engine.draft_model
+        return draft.checkpoint.address if draft else None
+
+    def trained_on(self) -> Sequence[str]:
+        return self._engine.pack.user_prompts if self._engine.pack else ()
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        return self._engine.stream(prompt, **self._options).request.prompt_ids
+
+    def context(self) -> int:
+        return self._engine.max_context
+
+    def address(self) -> str:
+        return self._engine.model.checkpoint.address
+
+    def end_ids(self) -> frozenset[int]:
+        return self._engine.model.checkpoint.end_ids
+
+    def run(self, prompt: Prompt, ids: list[int], limit: int, settings: Mapping[str, Any]) -> Turn:
+        options = {**self._options, "max_new_tokens": limit, **settings}
+        if options.get("drafters") == "wrong":
+            options["drafters"] = [Wrong()]
+        run = self._engine.generate(prompt, **options)
+        stats, passes = run.stats, run.rounds[1:]
+        return Turn(
+            run.ids,
+            stats["first_token_seconds"],
+            stats["decode_seconds"],
+            timed_tokens=len(run.ids) - 1,
+            rounds=[len(round_.ids) for round_ in passes],
+            rows=sum(1 + len(round_.drafted) for round_ in passes),
+            draft_seconds=stats["draft_seconds"],
+            by_source=stats["by_source"],
+            finish_reason=run.finish_reason,
+        )

@@ -1,0 +1,74 @@
+"""Each engine runs in a process of its own, so that threads and memory are its alone."""
+
+import multiprocessing
+import signal
+import traceback
+from importlib import import_module
+from typing import Any
+
+import psutil
+
+from dssd import defaults
+from dssd.errors import InputError
+from dssd.progress import Progress
+
+SAMPLE_EVERY = 0.05  # seconds between looks at a busy process's memory
+
+
+def _serve(pipe: Any, module: str, arguments: tuple[Any, ...]) -> None:
+    def progress(stage: str, fraction: float) -> None:
+        pipe.send(("progress", (stage, fraction)))
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+    defaults.collect_garbage_rarely()
+    host = None
+    try:
+        while True:
+            method, given = pipe.recv()
+            try:
+                host = host or import_module(f"dssd.bench.{module}").Host(*arguments, progress)
+                pipe.send(("result", getattr(host, method)(*given)))
+            except InputError as error:
+                pipe.send(("error", error))
+            except Exception:
+                pipe.send(("error", RuntimeError(traceback.format_exc())))
+    except (EOFError, BrokenPipeError):  # the parent has gone
+        return
+
+
+class Remote:
+    """The `Host` of one of this package's modules. It is built at the first call."""
+
+    def __init__(self, module: str, arguments: tuple[Any, ...], progress: Progress) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, module, arguments), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self._module, self._progress = module, progress
+        self._watched = psutil.Process(self._process.pid)
+        self.peak_bytes = 0  # during the last call
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.peak_bytes = 0
+        try:
+            self._pipe.send((method, arguments))
+            while True:
+                ready = self._pipe.poll(SAMPLE_EVERY)
+                self.peak_bytes = max(self.peak_bytes, self._watched.memory_info().rss)
+                if ready and (message := self._pipe.recv())[0] == "progress":
+                    self._progress(*message[1])
+                elif ready:
+                    break
+        except (EOFError, OSError, psutil.Error) as error:
+            raise RuntimeError(f"The process of {self._module} died. Is memory short?") from error
+        if message[0] == "error":
+            raise message[1]
+        return message[1]
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()

@@ -1,0 +1,152 @@
+"""Runs a benchmark: after a warm-up, the contenders take turns at each prompt."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from importlib import resources
+from importlib.util import find_spec
+from itertools import zip_longest
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from dssd import defaults
+from dssd.bench.lineup import OWN, line_up
+from dssd.bench.process import Remote
+from dssd.bench.records import Contender, Heat, Plan, Turn
+from dssd.bench.report import report
+from dssd.errors import InputError, check_number
+from dssd.progress import Progress, silent
+from dssd.text.prompt_file import Entry, read_prompts
+
+FOLDER = Path(str(resources.files("dssd.bench")))
+WARM_UP_TOKENS = 40
+
+
+def choose_evenly(entries: Sequence[Entry], count: int | None) -> list[Entry]:
+    """Spread over each task, with the tasks taking turns, so that any start of it is even too."""
+    by_task = defaultdict(list)
+    for entry in entries:
+        by_task[entry.task].append(entry)
+
+    def interleave(groups: Sequence[Sequence[Entry]]) -> list[Entry]:
+        return [entry for row in zip_longest(*groups) for entry in row if entry]
+
+    tasks = [entry.task for entry in interleave(list(by_task.values()))[:count]]
+    shares = [(group, tasks.count(task)) for task, group in by_task.items()]
+    return interleave([[group[at * len(group) // n] for at in range(n)] for group, n in shares])
+
+
+def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
+    """The report. If it is interrupted, that holds the prompts that were finished."""
+    for name in ("count", "transformers_count"):
+        if vars(plan)[name] is not None:
+            check_number(name, vars(plan)[name], int, least=1)
+    entries = read_prompts(plan.prompts or FOLDER / "prompts.jsonl")
+    with ExitStack() as stack:
+        arena = _Arena(plan, stack, progress)
+        trained = set(arena.own.call("trained_on"))
+        fresh = [entry for entry in entries if entry.hash not in trained]
+        if not fresh:
+            raise InputError("The pack was trained on all of these prompts. Use others.")
+        prompts = [(entry, arena.encode(entry)) for entry in choose_evenly(fresh, plan.count)]
+        arena.warm_up(max(len(ids) for _, ids in prompts))
+
+        heats: list[Heat] = []
+        with suppress(KeyboardInterrupt):
+            for number, (entry, ids) in enumerate(prompts):
+                turns, order = dict[str, Turn](), arena.order(number)
+                for contender in order:
+                    progress("Taking turns", (number + len(turns) / len(order)) / len(prompts))
+                    turns[contender.name] = arena.turn(contender, entry, ids, plan.max_new_tokens)
+                heats.append(Heat(entry.task, len(ids), turns))
+            progress("Taking turns", 1)
+    if not heats:
+        raise KeyboardInterrupt
+    counts = {"trained_on": len(entries) - len(fresh), "unfinished": len(prompts) - len(heats)}
+    return report(arena.setup | arena.notes, arena.contenders, heats, counts)
+
+
+class _Arena:
+    def __init__(self, plan: Plan, stack: ExitStack, progress: Progress) -> None:
+        self._plan, self._stack, self._progress = plan, stack, progress
+        self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="dssd-bench-")))
+        self.own = self._start("own", plan)
+        self._hosts = {OWN: self.own}
+        self.setup: dict[str, Any] = self.own.call("describe")
+        self._context: int = self.own.call("context")
+        self._assistant = plan.assistant or self.own.call("assistant") or _assistant_for(plan.model)
+        self.contenders = line_up(plan, self.setup, bool(self._assistant))
+        self.notes: dict[str, Any] = {"max_new_tokens": plan.max_new_tokens, "peers": []}
+        if not (find_spec("llama_cpp") and find_spec("gguf")):
+            kept = [each for each in self.contenders if not each.name.startswith("llama.cpp")]
+            self.notes["lacks_llama_cpp"], self.contenders = kept != self.contenders, kept
+
+    def encode(self, entry: Entry) -> list[int]:
+        try:
+            return list(self.own.call("encode", entry.prompt))
+        except InputError as error:
+            raise InputError(f"{entry.place}: {error}") from error
+
+    def warm_up(self, longest: int) -> None:
+        """Start the peers, and leave each contender with the fastest of its settings."""
+        prompts = []
+        for entry in read_prompts(FOLDER / "warm_up.jsonl"):
+            with suppress(InputError):  # too long for this context
+                prompts.append((entry, self.encode(entry)))
+        longest = max([longest, *(len(ids) for _, ids in prompts)])
+        context = longest + max(self._plan.max_new_tokens, WARM_UP_TOKENS) + 16  # with drafts
+
+        for index, contender in enumerate(self.contenders):
+            self._progress("Warming up", index / len(self.contenders))
+            if contender.host not in self._hosts:
+                host = self._hosts[contender.host] = self._start_peer(contender.name, context)
+                self.notes["peers"] = sorted({*self.notes["peers"], host.call("version")})
+            tried = [replace(contender, settings=[settings]) for settings in contender.settings]
+            for entry, ids in prompts[:1]:
+                self.turn(tried[0], entry, ids, 8)
+            if len(tried) > 1:
+                self.contenders[index] = min(tried, key=lambda each: self._pace(each, prompts))
+        self._progress("Warming up", 1)
+
+    def order(self, number: int) -> list[Contender]:
+        """Each prompt starts with another contender, so that none always follows the same one."""
+        late = number >= (self._plan.transformers_count or number + 1)
+        running = [c for c in self.contenders if not (late and c.baseline == "transformers")]
+        turned = running[number % len(running) :] + running[: number % len(running)]
+        return turned[::-1] if number // len(running) % 2 else turned
+
+    def turn(self, contender: Contender, entry: Entry, ids: list[int], limit: int) -> Turn:
+        host, limit = self._hosts[contender.host], min(limit, self._context - len(ids))
+        turn: Turn = host.call("run", entry.prompt, ids, limit, contender.settings[0])
+        return replace(turn, peak_bytes=host.peak_bytes)
+
+    def _pace(self, contender: Contender, prompts: Sequence[tuple[Entry, list[int]]]) -> float:
+        """Seconds a token: of decoding, or of the prefill if the benchmark has nothing else."""
+        limit = min(WARM_UP_TOKENS, self._plan.max_new_tokens)
+        turns = [self.turn(contender, entry, ids, limit) for entry, ids in prompts]
+        if limit == 1:
+            return sum(turn.first_token_seconds for turn in turns)
+        return sum(t.decode_seconds for t in turns) / max(1, sum(t.timed_tokens for t in turns))
+
+    def _start(self, module: str, *arguments: Any) -> Remote:
+        return self._stack.enter_context(closing(Remote(module, arguments, self._progress)))
+
+    def _start_peer(self, name: str, context: int) -> Remote:
+        setup: Mapping[str, Any] = self.setup
+        if name.startswith("transformers"):
+            assistant = self._assistant if name.endswith("assistant") else None
+            return self._start("peer_transformers", self.own.call("address"), assistant, setup)
+        quantized = name.endswith("q8")
+        path = self._folder / ("q8_0.gguf" if quantized else "f16.gguf")
+        if not path.exists():
+            with closing(Remote("gguf_file", (self._plan.model,), self._progress)) as writer:
+                writer.call("write", path, quantized)
+        return self._start("peer_llama", str(path), context, self.own.call("end_ids"), setup)
+
+
+def _assistant_for(model: str) -> str | None:
+    """The smallest of the shipped family drafts for the others."""
+    family = defaults.SHIPPED_MODELS
+    return defaults.SMALLEST_MODEL if model in family and model != defaults.SMALLEST_MODEL else None

@@ -1,0 +1,68 @@
+"""Drafts with a smaller model that has the same tokenizer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dssd.drafters.neural import Slots
+from dssd.errors import InputError
+from dssd.kernels.layout import TOKEN, chain
+from dssd.kernels.protocol import Floats
+from dssd.model.checkpoint import Checkpoint
+from dssd.model.runner import Runner, chunks
+from dssd.model.transformer import Model
+from dssd.tree import Node
+
+SHARPNESS = 1.3  # its likeliest token is the larger model's greedy pick more often than it says
+CATCH_UP = 4  # this many unread tokens share the root's pass
+
+
+def check_tokenizers(checkpoint: Checkpoint, draft: Checkpoint) -> None:
+    if draft.tokenizer_hash != checkpoint.tokenizer_hash:
+        raise InputError(f"{draft.name} cannot draft for {checkpoint.name}: its tokenizer differs.")
+
+
+class DraftNetwork:
+    sources: tuple[str, ...] = ("draft",)
+    coverage = 0.95
+
+    def __init__(self, model: Model, context: int, vocabulary: int) -> None:
+        """`context` and `vocabulary` are the larger model's. Either may exceed this one's."""
+        self._context = min(context, model.checkpoint.config.max_position_embeddings)
+        self._runner, self._vocabulary = Runner(model, self._context), model.vocab
+        self.tokens = np.arange(min(vocabulary, model.vocab))
+        self.start([])
+
+    def start(self, prompt_ids: Sequence[int]) -> None:
+        self._ids: list[int] = []
+        self._read, self._slots = 0, Slots(0)
+        self.commit(prompt_ids)
+        if len(prompt_ids) < self._context:
+            self._read_to(len(prompt_ids))
+
+    def commit(self, ids: Sequence[int]) -> None:
+        if slots := self._slots.along(ids[:-1]):
+            self._runner.keep(slots)
+            self._read = slots[0] + len(slots)
+        self._ids += [self._known(token) for token in ids]
+        self._slots = Slots(len(self._ids) - 1)
+
+    def logits(self, nodes: Sequence[Node]) -> Floats | None:
+        if len(self._ids) > self._context:
+            return None
+        layout = self._slots.place(nodes)
+        layout[:, TOKEN] = [self._known(node.token) for node in nodes]
+        if not nodes[0].path:
+            if len(self._ids) - self._read > CATCH_UP:
+                self._read_to(len(self._ids) - 1)
+            layout = chain(self._ids[self._read :], self._read)
+        logits = self._runner.verify(layout)[-len(nodes) :, : len(self.tokens)]
+        return logits * np.float32(SHARPNESS)
+
+    def _known(self, token: int) -> int:
+        return token if token < self._vocabulary else 0
+
+    def _read_to(self, end: int) -> None:
+        for layout in chunks(self._ids[:end], self._read):
+            self._runner.read(layout)
+        self._read = end

@@ -1,0 +1,76 @@
+"""The drafters that a model has, and the caches that a run needs for them."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from dssd.drafters.copy import CopyDrafter
+from dssd.drafters.draft import DraftNetwork
+from dssd.drafters.head import HeadNetwork, HeadWeights
+from dssd.drafters.neural import NeuralDrafter
+from dssd.drafters.phrase import PhraseDrafter
+from dssd.drafters.protocol import Drafter
+from dssd.model.runner import Runner
+from dssd.model.transformer import Model
+from dssd.pack import Pack
+
+SOURCES = {
+    "copy": CopyDrafter.sources,
+    "head": HeadNetwork.sources,
+    "phrase": PhraseDrafter.sources,
+    "draft": DraftNetwork.sources,
+}
+
+
+@dataclass
+class _Workspace:
+    runner: Runner
+    heads: dict[int, HeadNetwork] = field(default_factory=dict)  # by exit layer
+    draft: DraftNetwork | None = None
+
+
+class Kit:
+    def __init__(self, model: Model, pack: Pack | None, draft: Model | None, context: int) -> None:
+        self._model, self._pack, self._draft, self._context = model, pack, draft, context
+        self._head = HeadWeights(model, pack) if pack else None
+        self._phrases = pack.phrases if pack else None
+        has = {"copy": True, "head": pack, "phrase": self._phrases, "draft": draft}
+        self.names = tuple(name for name in SOURCES if has[name])
+        # Each open stream has a workspace to itself. Usually one serves them all.
+        self._idle: deque[_Workspace] = deque(maxlen=1)
+
+    @contextmanager
+    def lease(
+        self,
+        chosen: Sequence[str | Drafter],
+        exit_layer: int | None = None,
+        prediction: Sequence[int] = (),
+    ) -> Iterator[tuple[Runner, list[Drafter]]]:
+        try:
+            space = self._idle.pop()
+        except IndexError:
+            space = self._new_workspace()
+
+        def build(name: str) -> Drafter:
+            if name == "head" and self._head and exit_layer is not None:
+                if exit_layer not in space.heads:
+                    space.heads[exit_layer] = HeadNetwork(self._head, space.runner, exit_layer)
+                return NeuralDrafter(space.heads[exit_layer])
+            if name == "draft" and space.draft:
+                return NeuralDrafter(space.draft)
+            if name == "phrase" and self._phrases:
+                return PhraseDrafter(self._phrases)
+            return CopyDrafter(prediction)
+
+        try:
+            yield space.runner, [build(each) if isinstance(each, str) else each for each in chosen]
+        finally:
+            self._idle.append(space)
+
+    def _new_workspace(self) -> _Workspace:
+        exits = list(self._pack.head.from_exits) if self._pack else []
+        space = _Workspace(Runner(self._model, self._context, exits))
+        if self._draft:
+            space.draft = DraftNetwork(self._draft, self._context, self._model.vocab)
+        return space

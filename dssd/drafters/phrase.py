@@ -1,0 +1,95 @@
+"""Guesses that the text goes on as it usually did in the model's earlier writing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from dssd.drafters.protocol import Draft
+from dssd.phrases import LONGEST, Phrases
+from dssd.sampling import Sampler
+from dssd.tree import Node
+
+CANDIDATES = 4
+SAMPLES = 64  # of one length's matches, evenly spaced, so that the work is bounded
+# Matches of one length give a token count / (total + DOUBT + VARIETY * kinds of token) of the
+# probability that longer ones left. Both are fitted to answers that the models wrote.
+DOUBT, VARIETY = 0.5, 1.0
+
+
+@numba.njit(cache=True)
+def _first_at_least(
+    ids: NDArray[Any], order: NDArray[np.int32], low: int, high: int, back: int, token: int
+) -> int:
+    while low < high:
+        middle = (low + high) // 2
+        if ids[order[middle] - back] < token:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@numba.njit(cache=True)
+def _followers(
+    ids: NDArray[Any], order: NDArray[np.int32], tail: tuple[int, ...]
+) -> list[tuple[int, float]]:
+    """The likeliest tokens after `tail`, with their chances."""
+    ranges = [(0, len(order))]
+    for back in range(1, len(tail) + 1):
+        (low, high), token = ranges[-1], tail[len(tail) - back]
+        low = _first_at_least(ids, order, low, high, back, token)
+        high = _first_at_least(ids, order, low, high, back, token + 1)
+        if low == high:
+            break
+        ranges.append((low, high))
+
+    tokens, chances = np.full(LONGEST * SAMPLES, -1), np.zeros(LONGEST * SAMPLES)
+    known, left, matches = 0, 1.0, 0
+    for low, high in ranges[:0:-1]:
+        if high - low == matches or left < 0.05:  # it has nothing to add
+            continue
+        matches = high - low
+        size = min(matches, SAMPLES)
+        counts = np.zeros(known + size, np.int64)
+        for token in ids[order[low + np.arange(size) * matches // size]]:
+            at = 0
+            while at < known and tokens[at] != token:
+                at += 1
+            tokens[at], known = token, max(known, at + 1)
+            counts[at] += 1
+        weight = left / (size + DOUBT + VARIETY * np.count_nonzero(counts))
+        for at in range(known):
+            chances[at] += weight * counts[at]
+        left -= weight * size
+
+    best = []
+    for _ in range(min(CANDIDATES, known)):
+        at = int(chances[:known].argmax())
+        best.append((tokens[at], chances[at]))
+        chances[at] = -1
+    return best
+
+
+class PhraseDrafter:
+    sources: tuple[str, ...] = ("phrase",)
+    costly = False
+
+    def __init__(self, phrases: Phrases) -> None:
+        self._ids, self._order = phrases.ids, phrases.order
+        self.start([], Sampler())
+        self.propose([Node(0)])  # the first call may have to compile
+
+    def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
+        self._tail: tuple[int, ...] = (-1,) * LONGEST
+        self.commit(prompt_ids)
+
+    def commit(self, ids: Sequence[int]) -> None:
+        self._tail = (*self._tail, *ids)[-LONGEST:]
+
+    def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
+        tails = ((self._tail + node.path)[-LONGEST:] for node in nodes)
+        found = (_followers(self._ids, self._order, tail) for tail in tails)
+        return [[Draft(token, chance, "phrase") for token, chance in best] for best in found]

@@ -1,0 +1,37 @@
+import pytest
+
+from dssd.bench.records import Contender, Heat, Turn
+from dssd.bench.report import report
+
+SETUP = {"drafters": ("copy", "head"), "max_new_tokens": 7}
+NAMES = {"plain": "plain", "dssd": "plain", "peer": "peer", "peer-lookup": "peer"}
+
+
+def turn(seconds, rounds=(), ids=range(7), reason="length"):
+    return Turn(list(ids), 1.0, seconds, len(ids) - 1, 0, rounds, 4 * len(rounds), 0.3, {}, reason)
+
+
+def test_figures_are_those_worked_out_by_hand():
+    peers = {"peer": turn(12), "peer-lookup": turn(9, ids=range(1, 8))}
+    heats = [
+        Heat("a", 10, {"plain": turn(6, [1] * 6), "dssd": turn(3, [1, 2, 3]), **peers}),
+        Heat("b", 30, {"plain": turn(6, [1] * 6, reason="stop"), "dssd": turn(1, [6])}),
+    ]
+    contenders = [Contender(name, "", name, baseline) for name, baseline in NAMES.items()]
+    found = report(SETUP, contenders, heats, {"trained_on": 2, "unfinished": 0})
+
+    ours, theirs = (found["contenders"][name]["overall"] for name in ("dssd", "peer-lookup"))
+    assert (ours["tokens_per_s"], ours["speedup"], ours["tau"], ours["identical"]) == (3, 3, 3, 2)
+    assert ours["speedup_quartiles"] == [2, 3, 4, 5, 6]
+    assert ours["end_to_end_speedup"] == pytest.approx(14 / 6)
+    assert found["contenders"]["dssd"]["tasks"]["a"]["speedup"] == 2
+    assert (theirs["prompts"], theirs["dssd_lead"], theirs["identical"]) == (1, 3, 0)
+    assert found["drafting"]["acceptance_by_depth"] == [0.75, 0.5, 0.25, 0.25, 0.25, 0]
+
+    verdict = " ".join(found["verdict"])
+    assert "breaks even when a round costs 3.00 plain passes" in verdict
+    assert "verifying may cost 2.85. It cost 0.85" in verdict
+    assert "Not tried: phrases" in verdict
+    assert "1 of 2 answers hit the length limit" in verdict
+    assert "trained on them: 2" in verdict
+    assert "one request at a time" in verdict

@@ -1,0 +1,106 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dssd import InputError
+from dssd.bench import peer_transformers
+from dssd.bench.lineup import line_up
+from dssd.bench.records import Plan
+from dssd.bench.run import choose_evenly, run_benchmark
+from dssd.cli import main
+from dssd.pack import Pack
+from dssd.progress import silent
+from dssd.sampling import Sampler
+from dssd.text.prompt_file import Entry
+from tests.tiny import save_model
+
+SETUP = {"threads": 2, "device": "cpu", "sampling": vars(Sampler())}
+
+
+def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
+    folder, pack, tmp_path, capsys
+):
+    replace(Pack.load(pack), user_prompts=(Entry("red fox").hash,)).save(tmp_path / "pack")
+    lines = [
+        {"prompt": p, "task": t} for p, t in (("one", "[b]\x1b"), ("red  fox", "x"), ("two", "y"))
+    ]
+    (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = ["-m", folder, "--pack", tmp_path / "pack", "--json", tmp_path / "out.json", "-n", 24]
+    assert main(["bench", *map(str, [file, *options]), "--ablate", "--device=cpu"]) == 0
+
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert found["prompts"] == {"measured": 2, "hit_limit": 2, "trained_on": 1, "unfinished": 0}
+    assert {"no-head", "only-phrase", "exit-0", "exit-1", "wrong"} < set(found["contenders"])
+    for contender in found["contenders"].values():
+        assert contender["overall"]["identical"] == 2
+        assert contender["overall"]["peak_mb"] > 50
+    assert set(found["contenders"]["only-head"]["overall"]["by_source"]) <= {
+        "head",
+        "star",
+        "model",
+    }
+    out, err = capsys.readouterr()
+    assert "[b]␛" in out
+    assert "one request at a time" in out
+    assert "Taking turns: 100%" in err
+
+
+def test_a_stopped_benchmark_reports_its_finished_prompts(folder):
+    def progress(stage, fraction):
+        if stage == "Taking turns" and fraction > 0.5:
+            raise KeyboardInterrupt
+
+    plan = Plan(str(folder), count=4, max_new_tokens=1, peers=True, only=["transformers"])
+    found = run_benchmark(plan, progress)
+    assert (found["prompts"]["measured"], found["prompts"]["unfinished"]) == (2, 2)
+    assert list(found["contenders"]) == ["plain", "dssd", "transformers"]
+    assert found["contenders"]["dssd"]["overall"]["speedup"] is None
+
+
+def test_a_prompt_that_is_too_long_is_named_by_its_line(folder, tmp_path):
+    (tmp_path / "p.txt").write_text("one\n" + "x!" * 400)
+    with pytest.raises(InputError, match=r"p\.txt, line 2: The prompt has"):
+        run_benchmark(Plan(str(folder), str(tmp_path / "p.txt")))
+
+
+def test_a_count_is_spread_over_the_tasks_and_within_each():
+    entries = [
+        Entry(f"{task}{n}", task)
+        for task, size in (("a", 9), ("b", 1), ("c", 4))
+        for n in range(size)
+    ]
+    assert [e.prompt for e in choose_evenly(entries, 6)] == ["a0", "b0", "c0", "a3", "c2", "a6"]
+    assert len(choose_evenly(entries, None)) == len(choose_evenly(entries, 99)) == 14
+
+
+def test_only_keeps_a_contenders_baseline_and_refuses_an_unknown_name():
+    plan, setup = Plan("", peers=True, only=["*-lookup"]), {"drafters": ["copy"], "exit_layers": []}
+    assert [each.name for each in line_up(plan, setup, True)][2:] == [
+        *("llama.cpp", "llama.cpp-lookup", "transformers", "transformers-lookup")
+    ]
+    with pytest.raises(InputError, match="'vllm'"):
+        line_up(replace(plan, only=["vllm"]), setup, True)
+
+
+@pytest.mark.parametrize("settings", [{}, {"prompt_lookup_num_tokens": 4}])
+def test_transformers_is_timed_from_its_first_tokens_on(folder, settings):
+    turn = peer_transformers.Host(str(folder), None, SETUP, silent).run("", [5, 6, 5], 12, settings)
+    assert len(turn.ids) == 12
+    assert 7 <= turn.timed_tokens <= 11
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_llama_cpp_writes_our_ids_from_the_converted_weights(load, tmp_path, tied):
+    pytest.importorskip("llama_cpp")
+    from dssd.bench import gguf_file, peer_llama
+
+    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+    save_model(tmp_path, torch.float16, tie_word_embeddings=tied, rope_parameters=rope, **shape)
+    run = load(tmp_path).generate("the cat sat", max_new_tokens=12)
+    gguf_file.Host(str(tmp_path), silent).write(tmp_path / "f16.gguf", False)
+    peer = peer_llama.Host(str(tmp_path / "f16.gguf"), 256, (), SETUP, silent)
+    for settings in ({"flash_attn": False}, {"flash_attn": False, "lookup": 2}):
+        assert peer.run("", run.prompt_ids, 12, settings).ids == run.ids
