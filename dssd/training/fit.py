@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count, islice
 from pathlib import Path
 
@@ -35,6 +36,17 @@ def _batches(texts: Sequence[Text]) -> Iterator[list[Text]]:
                 yield filling.pop(kind)
 
 
+@contextmanager
+def _rough_products() -> Iterator[None]:
+    """Gradients need no more than bfloat16, which halves a step where the hardware has it."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def fit(
     student: Student, texts: Sequence[Text], budget: Budget, path: Path, progress: Progress
 ) -> int:
@@ -57,7 +69,7 @@ def fit(
             break
         rng = random.Random(step)
         exit_layer = rng.choice(sorted(chosen[0].exits) or [0]) if rng.random() < EXIT_SHARE else 0
-        with torch.random.fork_rng(), torch.enable_grad():
+        with torch.random.fork_rng(), torch.enable_grad(), _rough_products():
             torch.manual_seed(step)
             student.loss(Batch(chosen, exit_layer, student.device), rng.choice(DEPTHS)).backward()
         optimizer.step(RATE * min((step + 1) / WARM_UP, 1, 1.5 * (1 - used)))
