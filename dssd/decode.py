@@ -27,6 +27,12 @@ def first_round(runner: Runner, planner: Planner, sampler: Sampler, prompt: list
     return Outcome((token,), ("model",), draft_seconds=time.perf_counter() - start)
 
 
+def warm_up(runner: Runner, planner: Planner) -> None:
+    """Compile the sampler and the drafters now, not inside a timed round."""
+    first_round(runner, planner, Sampler(temperature=1.0), [0])
+    planner.plan(Node(0), prefix=1, max_depth=1)
+
+
 def next_round(
     runner: Runner, planner: Planner, sampler: Sampler, text: Sequence[int], room: int
 ) -> Outcome:

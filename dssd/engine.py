@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
+from dssd.decode import warm_up
 from dssd.drafters.costs import measure_costs
 from dssd.drafters.draft import check_tokenizers
 from dssd.drafters.head import fastest_exit
@@ -49,10 +50,9 @@ class Engine:
         self.drafters = self._kit.names
 
         progress(PREPARING, 0)
-        with self._kit.lease(self.drafters, self.exit_layer) as (runner, _):
+        with self._kit.lease(self.drafters, self.exit_layer) as (runner, drafters):
             self.costs = measure_costs(runner)
-        if pack and pack.judge:
-            pack.judge.warm_up()
+            warm_up(runner, Planner(self._panel(drafters), self.costs, pinned=drafters))
         progress(PREPARING, 1)
 
     @classmethod
@@ -182,6 +182,8 @@ class Engine:
         prediction: Sequence[int],
     ) -> Iterator[tuple[Runner, Planner]]:
         with self._kit.lease(chosen, exit_layer, prediction) as (runner, drafters):
-            panel = Panel(drafters, self.pack.judge if self.pack else None, self.model.vocab)
             always = [built for name, built in zip(chosen, drafters, strict=True) if name in pinned]
-            yield runner, Planner(panel, self.costs, always)
+            yield runner, Planner(self._panel(drafters), self.costs, always)
+
+    def _panel(self, drafters: Sequence[Drafter]) -> Panel:
+        return Panel(drafters, self.pack.judge if self.pack else None, self.model.vocab)

@@ -6,13 +6,47 @@ and a drafter can look at the same noise.
 """
 
 import hashlib
+import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
-NOISE_SPAN = 26.1  # 32-bit noise lies between -3.2 and 22.9, so a token further behind cannot win
+Keys = tuple[int, int]  # what the noise at one position is hashed with
+
+
+@numba.njit(cache=True)
+def _hash(keys: Keys, token: int) -> int:
+    """Two rounds of MurmurHash3's finaliser."""
+    for key in keys:
+        token ^= key
+        token = (token ^ (token >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
+        token = (token ^ (token >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
+        token ^= token >> 16
+    return token
+
+
+@numba.njit(cache=True)
+def noise(keys: Keys, token: int) -> float:
+    return -math.log(-math.log((_hash(keys, token) + 0.5) / 2**32))
+
+
+@numba.njit(cache=True)
+def _noisiest(logits: NDArray[np.float32], floor: float, temperature: float, keys: Keys) -> int:
+    """The argmax of score and noise, among the logits from `floor` up."""
+    choice = int(logits.argmax())
+    peak, best = np.float64(logits[choice]), noise(keys, choice)
+    for token in range(len(logits)):
+        # One hash in 4,096 gives noise above 8.4, so few tokens need the logarithms.
+        most = 8.4 if _hash(keys, token) < 0xFFF00000 else 23.0
+        if logits[token] >= max(floor, peak + (best - most) * temperature):
+            score = (logits[token] - peak) / temperature + noise(keys, token)
+            if score > best:
+                choice, best = token, score
+    return choice
 
 
 @dataclass(frozen=True)
@@ -31,27 +65,20 @@ class Sampler:
             logits[seen] = np.where(old < 0, old * penalty, old / penalty)
         if self.temperature == 0:
             return int(logits.argmax())
+        keys = self.keys(len(history))
+        return int(_noisiest(logits, self._floor(logits), float(self.temperature), keys))
 
-        peak = np.float64(logits.max())
-        tokens = np.flatnonzero(logits >= peak - NOISE_SPAN * self.temperature)
-        scores = (logits[tokens] - peak) / self.temperature
-        if 0 < self.top_k < len(tokens):
-            kept = scores >= np.partition(scores, -self.top_k)[-self.top_k]
-            tokens, scores = tokens[kept], scores[kept]
-        if self.top_p < 1:
-            ranked = np.sort(scores)[::-1]
-            mass = np.exp(ranked).cumsum()
-            kept = scores >= ranked[np.searchsorted(mass, self.top_p * mass[-1])]
-            tokens, scores = tokens[kept], scores[kept]
-        return int(tokens[(scores + self.noise(len(history), tokens)).argmax()])
-
-    def noise(self, position: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
-        """The Gumbel noise of these tokens at a position."""
+    def keys(self, position: int) -> Keys:
         digest = hashlib.blake2b(f"{self.seed} {position}".encode(), digest_size=8).digest()
-        bits = tokens.astype(np.uint32)
-        for key in np.frombuffer(digest, "<u4"):  # two rounds of MurmurHash3's finaliser
-            bits ^= key
-            for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-                bits = (bits ^ (bits >> shift)) * np.uint32(factor)
-            bits ^= bits >> 16
-        return -np.log(-np.log((bits + 0.5) / 2**32))
+        return struct.unpack("<II", digest)
+
+    def _floor(self, logits: NDArray[np.float32]) -> float:
+        """The lowest logit that top-k and top-p keep."""
+        floor = -math.inf
+        if 0 < self.top_k < len(logits):
+            floor = float(np.partition(logits, -self.top_k)[-self.top_k])
+        if self.top_p < 1:
+            ranked = np.sort(logits[logits >= floor])[::-1].astype(np.float64)
+            mass = np.exp((ranked - ranked[0]) / self.temperature).cumsum()
+            floor = float(ranked[np.searchsorted(mass, self.top_p * mass[-1])])
+        return floor

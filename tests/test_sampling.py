@@ -38,3 +38,9 @@ def test_two_token_frequencies_pass_a_chi_square_test(top_k, top_p):
 @pytest.mark.parametrize("sampler", [Sampler(1e-300), Sampler(5, top_k=1), Sampler(5, top_p=0)])
 def test_the_narrowest_settings_are_greedy(sampler):
     assert sampler.pick(LOGITS[0], [0]) == LOGITS[0].argmax()
+
+
+def test_a_seed_keeps_its_tokens_from_release_to_release():
+    logits = np.random.default_rng(0).normal(size=5000).astype(np.float32)
+    picks = [Sampler(1.0, seed=7).pick(logits, [0] * length) for length in range(1, 7)]
+    assert picks == [3375, 2259, 4604, 211, 2571, 4735]

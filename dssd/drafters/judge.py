@@ -5,7 +5,6 @@ finds absurd is usually wrong. No fixed formula knows by how much, so a pack lea
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -14,62 +13,47 @@ from numpy.typing import NDArray
 KINDS = ("copy", "phrase", "head", "draft")
 FEATURES = 4 * len(KINDS) + 6
 
-Numbers = NDArray[np.float64]
-
-
-class Evidence(NamedTuple):
-    chances: Numbers  # [tokens, KINDS]: what each drafter gives each token
-    trusts: Numbers  # [KINDS]: 0 for a drafter that was not asked
-    seen: Numbers  # [tokens]: 1 if the text has the token
-    noise: Numbers  # [tokens]: what sampling will add to its logit
-    temperature: float
-    depth: int
+# Evidence is one table, since a call into compiled code pays for each argument. It has a column for
+# each token, and a last one for the node. Its first rows are what each of KINDS gives the token,
+# then that drafter's trust, or 0 if it was not asked. The two others hold:
+SEEN = len(KINDS)  # 1 if the text has the token; then the node's depth
+NOISE = SEEN + 1  # what sampling will add to its logit; then the temperature
+Evidence = NDArray[np.float64]
 
 
 @numba.njit(cache=True)
-def features(
-    chances: Numbers,
-    trusts: Numbers,
-    seen: Numbers,
-    noise: Numbers,
-    temperature: float,
-    depth: int,
-) -> Numbers:
+def features(evidence: Evidence) -> NDArray[np.float32]:
     """[tokens, FEATURES], each of about unit size."""
-    found = np.empty((len(chances), FEATURES))
+    found = np.empty((evidence.shape[1] - 1, FEATURES), np.float32)
     for kind in range(len(KINDS)):
-        best = chances[:, kind].max()
-        for row in range(len(chances)):
-            chance = min(chances[row, kind], 1.0)
+        best = evidence[kind, :-1].max()
+        for row in range(len(found)):
+            chance = min(evidence[kind, row], 1.0)
             found[row, 4 * kind] = np.log1p(1000 * chance) / 4
             found[row, 4 * kind + 1] = -np.log(1.005 - chance) / 2
             found[row, 4 * kind + 2] = best
-            found[row, 4 * kind + 3] = min(trusts[kind], 1.5)
-    for row in range(len(chances)):
-        found[row, -6], found[row, -5] = seen[row], min(noise[row], 6.0) / 2
+            found[row, 4 * kind + 3] = min(evidence[kind, -1], 1.5)
+    depth, temperature = evidence[SEEN, -1], evidence[NOISE, -1]
+    for row in range(len(found)):
+        found[row, -6] = evidence[SEEN, row] or evidence[0, row] > 0  # copy also has the prediction
+        found[row, -5] = min(evidence[NOISE, row], 6.0) / 2
         found[row, -4], found[row, -3] = min(temperature, 1.5), min(depth, 1)
         found[row, -2], found[row, -1] = min(depth, 4) / 4, 1.0
     return found
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, fastmath=True)
 def _chances(
-    inner: NDArray[np.float32],
-    outer: NDArray[np.float32],
-    chances: Numbers,
-    trusts: Numbers,
-    seen: Numbers,
-    noise: Numbers,
-    temperature: float,
-    depth: int,
+    inner: NDArray[np.float32], outer: NDArray[np.float32], evidence: Evidence
 ) -> list[float]:
-    found = features(chances, trusts, seen, noise, temperature, depth)
-    odds, hidden = np.empty(len(found)), np.empty(len(outer))
+    found = features(evidence)
+    odds, hidden = np.empty(len(found)), np.empty(len(outer), np.float32)
     for row in range(len(found)):
         hidden[:] = 0
         for feature in range(FEATURES):
+            value = found[row, feature]
             for unit in range(len(outer)):
-                hidden[unit] += found[row, feature] * inner[feature, unit]
+                hidden[unit] += value * inner[feature, unit]
         score = 0.0
         for unit in range(len(outer)):
             score += max(hidden[unit], 0.0) * outer[unit]
@@ -89,10 +73,5 @@ class Judge:
             raise ValueError("its judge has the wrong shape")
 
     def chances(self, evidence: Evidence) -> list[float]:
-        found: list[float] = _chances(self.inner, self.outer, *evidence)
+        found: list[float] = _chances(self.inner, self.outer, evidence)
         return found
-
-    def warm_up(self) -> None:
-        """Compile now, not inside a timed round."""
-        one = np.zeros(1)
-        self.chances(Evidence(np.zeros((1, len(KINDS))), np.zeros(len(KINDS)), one, one, 0.0, 0))

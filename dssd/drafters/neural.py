@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from dssd.drafters.protocol import Draft
 from dssd.kernels.layout import Layout, branches
 from dssd.kernels.protocol import Floats
-from dssd.sampling import Sampler
+from dssd.sampling import Keys, Sampler, noise
 from dssd.tree import Node
 
-CANDIDATES = 4
+CANDIDATES, BELIEFS = 4, 32  # tokens that are proposed, and that the judge is told of
 REACH = 7.0  # a token whose logit is further behind the best counts as having no chance
 
 
@@ -53,11 +54,38 @@ class Slots:
         return next((self._paths[start] for start in starts if start in self._paths), ())
 
 
+@numba.njit(cache=True)
+def _likeliest(
+    logits: Floats, tokens: NDArray[np.int64], coverage: float, temperature: float, keys: Keys
+) -> tuple[list[int], list[float]]:
+    """The best tokens in order, and their chances. It leans the way that the model's noise will."""
+    peak = np.float32(-np.inf)
+    for logit in logits:
+        if logit > peak:
+            peak = logit
+    rows, scores = np.zeros(BELIEFS + 1, np.int64), np.full(BELIEFS + 1, -np.inf)
+    kept, total = 0, 0.0
+    for row in range(len(logits)):
+        if logits[row] >= peak - REACH:
+            score = np.float64(logits[row] - peak)
+            if temperature:
+                score += min(temperature, 8.0) * noise(keys, tokens[row])
+            total += np.exp(score)
+            at, kept = kept, min(kept + 1, BELIEFS)
+            while at and scores[at - 1] < score:
+                rows[at], scores[at] = rows[at - 1], scores[at - 1]
+                at -= 1
+            rows[at], scores[at] = row, score
+    chances = [coverage * np.exp(score) / total for score in scores[:kept]]
+    return [tokens[row] for row in rows[:kept]], chances
+
+
 class NeuralDrafter:
     costly = True
 
     def __init__(self, network: Network) -> None:
         self._network, self.sources = network, network.sources
+        self._by_rank = (self.sources[0], *self.sources[-1:] * (CANDIDATES - 1))
         self._sampler, self._length = Sampler(), 0
         # For each node of this round, every token that has a chance. Not all are proposed.
         self.beliefs: dict[Node, Mapping[int, float]] = {}
@@ -74,23 +102,12 @@ class NeuralDrafter:
     def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
         if (logits := self._network.logits(nodes)) is None:
             return [[] for _ in nodes]
-        return [self._best(row, node) for row, node in zip(logits, nodes, strict=True)]
-
-    def _best(self, logits: Floats, node: Node) -> list[Draft]:
-        peak = logits.max()
-        near = np.flatnonzero(logits >= peak - REACH)
-        tokens, scores = self._network.tokens[near], logits[near] - peak
-        if temperature := self._sampler.temperature:  # lean the way that the model's noise will
-            scores = scores + temperature * self._sampler.noise(
-                self._length + len(node.path), tokens
+        temperature, drafts = float(self._sampler.temperature), []
+        for row, node in zip(logits, nodes, strict=True):
+            keys = self._sampler.keys(self._length + len(node.path)) if temperature else (0, 0)
+            tokens, chances = _likeliest(
+                row, self._network.tokens, self._network.coverage, temperature, keys
             )
-            scores -= scores.max(initial=0)
-        weights = np.exp(scores)
-        ranked = np.argsort(-weights)[: 8 * CANDIDATES]
-        chances = weights[ranked] * (self._network.coverage / max(weights.sum(), 1e-9))
-        pairs = list(zip(tokens[ranked].tolist(), chances.tolist(), strict=True))
-        self.beliefs[node] = dict(pairs)
-        return [
-            Draft(token, chance, self.sources[-1 if rank else 0])
-            for rank, (token, chance) in enumerate(pairs[:CANDIDATES])
-        ]
+            self.beliefs[node] = dict(zip(tokens, chances, strict=True))
+            drafts.append(list(map(Draft, tokens, chances, self._by_rank)))
+        return drafts

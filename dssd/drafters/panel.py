@@ -1,19 +1,19 @@
 """The drafters of one run: what each has said this round, and what that adds up to."""
 
-import statistics
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 
 from dssd.drafters.copy import CopyDrafter
-from dssd.drafters.judge import KINDS, Evidence, Judge
+from dssd.drafters.judge import KINDS, NOISE, SEEN, Evidence, Judge
 from dssd.drafters.neural import NeuralDrafter
 from dssd.drafters.phrase import PhraseDrafter
 from dssd.drafters.protocol import Draft, Drafter
 from dssd.errors import InputError
-from dssd.sampling import Sampler
+from dssd.sampling import Sampler, noise
 from dssd.tree import Node
 
 MEMORY = 0.98  # how much of a running total each update keeps
@@ -30,18 +30,17 @@ class Account:
         built_in = isinstance(drafter, CopyDrafter | PhraseDrafter | NeuralDrafter)
         self.kind = drafter.sources[0] if built_in else None
         self.drafts: dict[Node, Sequence[Draft]] = {}
+        self.beliefs = drafter.beliefs if isinstance(drafter, NeuralDrafter) else {}
+        self.seconds = 0.0  # of a call
         self.trust = 1.0  # right guesses over the number that its probabilities promised
         self._calls: deque[float] = deque([0.0] * 2, maxlen=5)  # so one slow call is not the end
         self._promised = self._kept = 0.0
-
-    @property
-    def seconds(self) -> float:
-        return statistics.median(self._calls)
 
     def ask(self, nodes: Sequence[Node]) -> None:
         start = time.perf_counter()
         self.drafts.update(zip(nodes, self.drafter.propose(nodes), strict=True))
         self._calls.append(time.perf_counter() - start)
+        self.seconds = sorted(self._calls)[len(self._calls) // 2]
 
     def settle(self, node: Node, pick: int) -> None:
         """Every guess at a node that was reached can be marked, also those left out of the tree."""
@@ -91,33 +90,28 @@ class Panel:
             best: dict[int, Draft] = {}
             for account in self.accounts:
                 if not account.drafter.costly and node not in account.drafts:
-                    account.ask([node])
+                    (account.drafts[node],) = account.drafter.propose([node])
                 for draft in account.drafts.get(node, ()):
                     if draft.token not in best or draft.probability > best[draft.token].probability:
                         best[int(draft.token)] = draft
             chances = self._weigh(node, list(best)) if best else []
-            self._guesses[node] = [
-                (token, chance, draft.source)
-                for (token, draft), chance in zip(best.items(), chances, strict=True)
-            ]
+            sources = [draft.source for draft in best.values()]
+            self._guesses[node] = list(zip(best, chances, sources, strict=True))
         return self._guesses[node]
 
     def evidence(self, node: Node, tokens: Sequence[int]) -> Evidence:
-        chances, trusts = np.zeros((len(KINDS), len(tokens))), np.zeros(len(KINDS))
+        depth, temperature = len(node.path), self._sampler.temperature
+        rows = [[0.0] * (len(tokens) + 1)] * (NOISE + 1)
         for account in self.accounts:
-            drafter, drafts = account.drafter, account.drafts.get(node)
-            if account.kind and drafts is not None:
-                beliefs = drafter.beliefs.get(node) if isinstance(drafter, NeuralDrafter) else None
-                beliefs = beliefs or {draft.token: draft.probability for draft in drafts}
-                kind = KINDS.index(account.kind)
-                chances[kind], trusts[kind] = [beliefs.get(t, 0.0) for t in tokens], account.trust
-        copied = chances[KINDS.index("copy")] > 0  # it may be from the prediction
-        seen = np.array([token in self._seen for token in tokens], float)
-        seen[copied] = 1
-        depth, noise = len(node.path), np.zeros(len(tokens))
-        if temperature := float(self._sampler.temperature):
-            noise = temperature * self._sampler.noise(self._length + depth, np.array(tokens))
-        return Evidence(chances.T.copy(), trusts, seen, noise, temperature, depth)
+            if account.kind and (drafts := account.drafts.get(node)) is not None:
+                beliefs = account.beliefs.get(node) or {token: chance for token, chance, _ in drafts}
+                chances = map(beliefs.get, tokens, repeat(0.0))
+                rows[KINDS.index(account.kind)] = [*chances, account.trust]
+        rows[SEEN] = [*map(self._seen.__contains__, tokens), depth]
+        if temperature:
+            keys = self._sampler.keys(self._length + depth)
+            rows[NOISE] = [*(temperature * noise(keys, token) for token in tokens), temperature]
+        return np.array(rows, np.float64)
 
     def _weigh(self, node: Node, tokens: Sequence[int]) -> list[float]:
         """Without a judge, each drafter shares out what the ones before it left."""

@@ -80,7 +80,6 @@ class PhraseDrafter:
     def __init__(self, phrases: Phrases) -> None:
         self._ids, self._order = phrases.ids, phrases.order
         self.start([], Sampler())
-        self.propose([Node(0)])  # the first call may have to compile
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
         self._tail: tuple[int, ...] = (-1,) * LONGEST

@@ -1,15 +1,13 @@
 """What a drafter is. Whatever it proposes, it can change only the speed, never the text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from dssd.sampling import Sampler
 from dssd.tree import Node
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
+class Draft(NamedTuple):
     token: int
     probability: float  # that the model picks it, if it gets this far
     source: str

@@ -73,13 +73,9 @@ def rehearse(
 
 def _without_some(case: Case, rng: random.Random) -> Case:
     kept = np.array([rng.random() < (0.85 if kind == "copy" else 0.6) for kind in KINDS])
-    rows, was = case.proposed[:, kept].any(axis=1), case.evidence
-    evidence = was._replace(
-        chances=was.chances[rows] * kept,
-        trusts=was.trusts * kept,
-        seen=was.seen[rows],
-        noise=was.noise[rows],
-    )
+    rows = case.proposed[:, kept].any(axis=1)
+    evidence = case.evidence.compress([*rows, True], axis=1)
+    evidence[: len(KINDS)] *= kept[:, None]
     return Case(evidence, case.proposed[rows], case.right[rows])
 
 
@@ -91,7 +87,7 @@ def fit_judge(cases: Sequence[Case], kinds: Sequence[str]) -> Judge:
     most = max(len(case.right) for case in cases)
     found = np.zeros((len(cases), most, FEATURES), np.float32)
     for row, case in zip(found, cases, strict=True):
-        row[: len(case.right)] = features(*case.evidence)
+        row[: len(case.right)] = features(case.evidence)
     inputs = torch.from_numpy(found)
     # The last choice is "none of these".
     answers = torch.tensor([case.right.argmax() if case.right.any() else most for case in cases])

@@ -23,6 +23,7 @@ from dssd.kernels.layout import SEQUENCE, SLOT, TOKEN, Layout
 
 Integers = NDArray[np.int64]
 _POOL = threading.Lock()  # Numba's fallback thread pool aborts when two threads enter it
+_CALLER = threading.local()
 
 
 @kernel
@@ -126,5 +127,7 @@ def launch(steps: NDArray[Any], layout: Layout, scratch: Integers) -> None:
     bounds = np.zeros(len(layout) + 1, np.int64)
     counters = np.zeros((threads + 1, len(steps) + 16), np.int64)  # a cache line apart
     with _POOL:
-        numba.set_num_threads(threads)
+        if getattr(_CALLER, "threads", None) != threads:
+            numba.set_num_threads(threads)  # which is slow, and lasts for this thread
+            _CALLER.threads = threads
         _compiled()(steps, layout, bounds, counters, scratch)
