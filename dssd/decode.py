@@ -47,6 +47,7 @@ def next_round(
 
     ids = (*path[-1].path, last)
     runner.keep([tree.slot(node) for node in path])
+    planner.costs.note(len(tree.nodes), tree.prefix, verified - drafted)
     planner.commit(path, ids, time.perf_counter() - start)
     return Outcome(
         ids,

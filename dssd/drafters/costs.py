@@ -1,6 +1,8 @@
 """What a pass of each size costs on this device."""
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +12,7 @@ import numpy as np
 from dssd.kernels.layout import chain
 from dssd.model.runner import SPARE_SLOTS, Runner
 
-SIZES = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 FAR_CONTEXT = 768
 REPEATS, PATIENCE = 3, 0.5  # after that many seconds, no further repeat is begun
 
@@ -32,6 +34,25 @@ class PassCosts:
     @cached_property
     def _steps(self) -> list[float]:
         return [self.seconds(rows, 0) for rows in range(1, max(self.empty) + 1)]
+
+
+class RunningCosts:
+    """The measured costs, corrected by one run's latest passes.
+
+    On a shared machine it is mostly memory that changes speed, and that cost is the same for any
+    number of rows. It overlaps with the arithmetic, so the two add up about as squares do.
+    """
+
+    def __init__(self, measured: PassCosts) -> None:
+        self._measured, self._excess = measured, deque([0.0] * 2, maxlen=7)
+
+    def note(self, rows: int, context: int, seconds: float) -> None:
+        self._excess.append(seconds**2 - self._measured.seconds(rows, context) ** 2)
+
+    def by_rows(self, context: int) -> list[float]:
+        usual = self._measured.by_rows(context)
+        excess = max(statistics.median(self._excess), -0.9 * usual[0] ** 2)
+        return [(seconds**2 + excess) ** 0.5 for seconds in usual]
 
 
 def measure_costs(runner: Runner) -> PassCosts:

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Collection, Sequence
 from itertools import count
 
-from dssd.drafters.costs import PassCosts
+from dssd.drafters.costs import PassCosts, RunningCosts
 from dssd.drafters.panel import MEMORY, Account, Panel
 from dssd.drafters.protocol import Drafter
 from dssd.model.runner import MAX_TREE
@@ -23,7 +23,7 @@ class Planner:
 
     def __init__(self, panel: Panel, costs: PassCosts, pinned: Collection[Drafter] = ()) -> None:
         """A `pinned` drafter is there to be studied, so it is asked in every round."""
-        self.panel, self._costs, self._pinned = panel, costs, pinned
+        self.panel, self.costs, self._pinned = panel, RunningCosts(costs), pinned
         self._costly = [account for account in panel.accounts if account.drafter.costly]
         self._tokens, self._seconds = 6.0, 4 * costs.seconds(1, 0)  # a first guess at the pace
 
@@ -31,7 +31,7 @@ class Planner:
         if not self.panel.accounts or not max_depth:
             return Tree([root], prefix)
         pace = self._tokens / self._seconds
-        prices = [pace * seconds for seconds in self._costs.by_rows(prefix)]
+        prices = [pace * seconds for seconds in self.costs.by_rows(prefix)]
         nodes, asking = [root], True
         while asking:
             asking = False

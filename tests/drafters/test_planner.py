@@ -44,6 +44,15 @@ def test_a_tree_stops_growing_where_rows_cost_more_than_they_bring():
     assert plan(drafters, long_context, depth=99, prefix=4000) == []
 
 
+def test_trees_grow_while_memory_is_slow_but_not_for_one_slow_pass():
+    costs = PassCosts({rows: max(1.0, rows / 4) for rows in SIZES}, 0.0)
+    planner, sizes = Planner(Panel([Fixed("copy", {1: 0.8})], None, 100), costs), []
+    for _ in range(3):
+        planner.costs.note(4, 0, 20.0)
+        sizes.append(len(planner.plan(Node(0), 0, 99).nodes))
+    assert sizes[0] == 5 < 10 < sizes[-1]
+
+
 def test_a_drafter_that_is_always_wrong_is_dropped():
     costs = PassCosts({rows: 1 + 0.1 * rows for rows in SIZES}, 0.0)
     planner, sizes = Planner(Panel([Fixed("copy", {1: 0.9})], None, 100), costs), []

@@ -18,7 +18,7 @@ PANEL = 2 * LANES
 STRIP = 2 * PANEL
 TILE_ROWS = 8 if REGISTERS == 32 else 6
 WIDE_ROWS = 6 if REGISTERS == 32 else 2  # up to here, both panels' sums fit in the registers
-NEAR_BYTES = 2048
+LEAD_BYTES = 5120  # for each of a lone tile's first three rows: how far in front it fetches
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
 ITEM_BYTES = (4, 2, 2, 1)
@@ -49,7 +49,7 @@ def _in_column_order(b: Any, kind: int, halves: list[Any]) -> list[Any]:
 
 
 def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> None:
-    x, x_stride, w, w_stride, depth, out, out_stride, resume, ahead, ahead_step = values
+    x, x_stride, w, w_stride, depth, out, out_stride, resume, early, late, turn, step = values
 
     def offset(base: Any, index: Any, stride: Any) -> Any:
         return b.add(base, b.mul(index, stride))
@@ -65,12 +65,12 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
                 b.store(simd.emit_load(b, place(*cell)), sums[cell])
 
     with cgutils.for_range(b, depth) as loop:
-        weights = {}
+        weights, ahead = {}, b.select(b.icmp_signed("<", loop.index, turn), early, late)
         for panel in panels:
             start = b.mul(I64(panel), w_stride)
             line = offset(b.add(w, start), loop.index, I64(PANEL * ITEM_BYTES[kind]))
             weights[panel] = _widen(b, kind, line)
-            wanted = offset(b.add(ahead, start), loop.index, ahead_step)
+            wanted = offset(b.add(ahead, start), loop.index, step)
             for cache_line in range(0, PANEL * ITEM_BYTES[kind], 64):
                 hint = b.inttoptr(b.add(wanted, I64(cache_line)), ir.IntType(8).as_pointer())
                 simd.call(b, "llvm.prefetch.p0", ir.VoidType(), hint, I32(0), I32(2), I32(1))
@@ -88,7 +88,7 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
             simd.emit_store(b, place(row, panel, half), total)
 
 
-@primitive(types.void(*[types.int64] * 12))
+@primitive(types.void(*[types.int64] * 14))
 def _tile(b: Any, kind: Any, rows: Any, *values: Any) -> None:
     """Jump to the code for this type of weight and this many rows."""
     done = b.append_basic_block()
@@ -122,15 +122,18 @@ def multiply(
 
     With `resume` (float32 strips only), the chains go on from what `out` holds. The strip at
     `ahead` is fetched meanwhile, a share by each tile, so that memory never idles. A lone
-    tile waits on memory anyway, and does better by fetching just in front of itself.
+    tile does better by fetching a little in front of itself, and turns to `ahead` near its end.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     step = (PANEL * ITEM_BYTES[kind] + tiles - 1) // tiles
+    turn = 0
     if tiles == 1 and kind != FLOAT32:
-        ahead = w + NEAR_BYTES
+        turn = max(0, depth - LEAD_BYTES * min(rows, 3) // step)
+    early = w + (depth - turn) * step
     for left in range(tiles, 0, -1):
         height = rows // left
-        _tile(kind, height, x, x_stride, w, w_stride, depth, out, out_stride, resume, ahead, step)
+        fetch = early, ahead - turn * step, turn, step
+        _tile(kind, height, x, x_stride, w, w_stride, depth, out, out_stride, resume, *fetch)
         rows -= height
         x += height * x_stride
         out += height * out_stride
