@@ -33,7 +33,7 @@ from dssd.training.student import Student
 EXIT_LAYERS = (2, 4, 8)  # beside layer 0
 TOKENS, STEPS = 300_000, 1000  # without a time budget
 CORPUS_SHARE, HEAD_SHARE = 0.5, 0.36  # of a time budget. Loading and calibrating take the rest.
-HOLD_OUT_EVERY = 25  # texts
+HELD_OUT_TOKENS = 8000  # if that is between one text in 25 and one in 8
 
 Location = str | os.PathLike[str]
 
@@ -74,8 +74,10 @@ def train(
     layers = sorted({min(layer, loaded.depth // 2) for layer in EXIT_LAYERS} - {0})
     write_corpus(loaded, layers, own_prompts, writing, work, progress)
     texts = read_corpus(work)
-    size, held_out = sum(len(text.ids) for text in texts), texts[::HOLD_OUT_EVERY]
-    del texts[::HOLD_OUT_EVERY]
+    size = sum(len(text.ids) for text in texts)
+    every = min(max(size // HELD_OUT_TOKENS, 8), 25)
+    held_out = texts[::every]
+    del texts[::every]
 
     student = Student(checkpoint, texts, kernels.device)
     if elder and elder_pack:
