@@ -1,5 +1,6 @@
 """Scores a head on held-out answers, and fits the probabilities that the planner relies on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,13 +15,16 @@ from dssd.training.author import ANSWER
 from dssd.training.corpus import Text
 from dssd.training.student import Batch, Student
 
-RIVALS = 48  # the fit looks at the right token and at this many of the head's best others
+# The fit looks at the right token, at the head's best others, and at a sample that stands for the
+# rest. Without that, a weak head would seem to favour wrong tokens.
+RIVALS, SAMPLE = 48, 64
 
 
 @dataclass(frozen=True)
 class _Rows:
-    logits: Tensor  # [rows, 1 + RIVALS], the right token's first
+    logits: Tensor  # [rows, 1 + RIVALS + SAMPLE], the right token's first
     familiar: Tensor
+    counts: Tensor  # the logarithm of how many tokens each stands for
     asked: int  # also counts the rows whose right token the head does not score
 
 
@@ -67,16 +71,22 @@ def _score(student: Student, text: Text, picks: Tensor, layer: int) -> list[_Row
         logits = student.logits(estimates[rows], tokens).masked_fill(~allowed[rows], -1e4)
         familiar = come[rows] * rarities
         best = (logits + 2 * familiar + 1e4 * right[rows]).topk(min(1 + RIVALS, len(frequent)))
-        columns = (each.gather(1, best.indices).cpu() for each in (logits, familiar))
-        scored.append(_Rows(next(columns), next(columns), int(asked.sum())))
+        sample = torch.linspace(0, len(tokens) - 1, SAMPLE, device=student.device).long()
+        columns = torch.cat([best.indices, sample.expand(len(logits), -1)], dim=1)
+        counts = torch.full_like(logits, math.log(len(tokens) / SAMPLE))
+        counts = counts.scatter_(1, best.indices, -1e4).gather(1, columns)
+        counts[:, :-SAMPLE] = 0
+        logits, familiar = (each.gather(1, columns).cpu() for each in (logits, familiar))
+        scored.append(_Rows(logits, familiar, counts.cpu(), int(asked.sum())))
     return scored
 
 
 def _join(parts: Sequence[_Rows]) -> _Rows:
     if not parts:
-        return _Rows(torch.zeros(0, 1), torch.zeros(0, 1), 0)
+        return _Rows(torch.zeros(0, 1), torch.zeros(0, 1), torch.zeros(0, 1), 0)
     logits, familiar = torch.cat([p.logits for p in parts]), torch.cat([p.familiar for p in parts])
-    return _Rows(logits, familiar, sum(part.asked for part in parts))
+    counts = torch.cat([part.counts for part in parts])
+    return _Rows(logits, familiar, counts, sum(part.asked for part in parts))
 
 
 @torch.enable_grad()
@@ -90,7 +100,7 @@ def _fit(*depths: _Rows) -> tuple[list[float], float]:
         optimizer.zero_grad()
         total = (fitted - usual).square().sum()  # which decides, where rows are few
         for sharpness, rows in zip(fitted, depths, strict=False):
-            scores = sharpness * rows.logits + fitted[-1] * rows.familiar
+            scores = sharpness * rows.logits + fitted[-1] * rows.familiar + rows.counts
             total = total - F.log_softmax(scores, dim=1)[:, 0].sum()
         total.backward()
         return total
@@ -102,4 +112,4 @@ def _fit(*depths: _Rows) -> tuple[list[float], float]:
 
 def _ranks(rows: _Rows, sharpness: float, familiarity: float) -> Tensor:
     scores = sharpness * rows.logits + familiarity * rows.familiar
-    return (scores > scores[:, :1]).sum(dim=1)
+    return (scores[:, :-SAMPLE] > scores[:, :1]).sum(dim=1)

@@ -74,7 +74,7 @@ def rehearse(
 def _without_some(case: Case, rng: random.Random) -> Case:
     kept = np.array([rng.random() < (0.85 if kind == "copy" else 0.6) for kind in KINDS])
     rows = case.proposed[:, kept].any(axis=1)
-    evidence = case.evidence.compress([*rows, True], axis=1)
+    evidence = case.evidence.compress(np.append(rows, True), axis=1)
     evidence[: len(KINDS)] *= kept[:, None]
     return Case(evidence, case.proposed[rows], case.right[rows])
 

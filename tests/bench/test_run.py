@@ -47,12 +47,13 @@ def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
     assert "Taking turns: 100%" in err
 
 
-def test_a_stopped_benchmark_reports_its_finished_prompts(folder):
+def test_a_stopped_benchmark_reports_its_finished_prompts(folder, tmp_path):
     def progress(stage, fraction):
         if stage == "Taking turns" and fraction > 0.5:
             raise KeyboardInterrupt
 
-    plan = Plan(str(folder), count=4, max_new_tokens=1, peers=True, only=["transformers"])
+    (file := tmp_path / "prompts.txt").write_text("one\ntwo\nthree\nred\nfox\n")
+    plan = Plan(str(folder), str(file), 4, max_new_tokens=1, peers=True, only=["transformers"])
     found = run_benchmark(plan, progress)
     assert (found["prompts"]["measured"], found["prompts"]["unfinished"]) == (2, 2)
     assert list(found["contenders"]) == ["plain", "dssd", "transformers"]

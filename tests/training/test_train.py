@@ -114,4 +114,6 @@ def test_a_head_starts_from_another_models(folder, pack, tmp_path):
     deeper.model.layers[3].self_attn.o_proj.weight.zero_()
     deeper.model.layers[3].mlp.down_proj.weight.zero_()
     deeper.save_pretrained(tmp_path / "deeper")
-    assert train(tmp_path / "deeper", **size)[0].exits[0].top_4 > 0.7 * before
+    translated = train(tmp_path / "deeper", **size)[0].exits[0]
+    assert translated.top_4 > 0.7 * before
+    assert translated.sharpness > 0  # weak as it is, its logits point the right way
