@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 import gradio as gr
+import torch
 
 import static
 from dssd import defaults
@@ -96,8 +97,8 @@ def _view(macro: str, follows: bool = True) -> gr.HTML:
     return gr.HTML(html_template=fill("page", macro), js_on_load=script, apply_default_css=False)
 
 
-def build(worker: Worker) -> gr.Blocks:
-    models, examples = defaults.models(), tomllib.loads(static.read("examples.toml"))
+def build(worker: Worker, models: list[str]) -> gr.Blocks:
+    examples = tomllib.loads(static.read("examples.toml"))
     with gr.Blocks(title="DSSD: speculative decoding", analytics_enabled=False) as page:
         _view("intro", follows=False)
         with gr.Row():
@@ -178,10 +179,10 @@ def _theme() -> gr.Theme:
 def main() -> None:
     """Serve the page on loopback, unless Gradio's own variables say otherwise."""
     defaults.collect_garbage_rarely()
-    worker = Worker()
-    worker.submit(Job(defaults.models()[0]))
+    worker, models = Worker(), defaults.models(gpu=torch.cuda.is_available())
+    worker.submit(Job(models[0]))
     styles = "".join(map(static.read, ("theme.css", "page.css", "results.css")))
-    build(worker).launch(
+    build(worker, models).launch(
         theme=_theme(),
         head=f"<style>{styles}</style>",  # as `css`, Gradio would drop the container queries
         allowed_paths=[str(script) for script in STATIC.glob("*.js")],

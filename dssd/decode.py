@@ -21,9 +21,10 @@ class Outcome:
 
 def first_round(runner: Runner, planner: Planner, sampler: Sampler, prompt: list[int]) -> Outcome:
     """The token that the prefill gives. The runner has read the prompt."""
-    token = sampler.pick(runner.logits_after(len(prompt) - 1), prompt)
+    token = runner.pick_after(prompt, sampler)
     start = time.perf_counter()
     planner.panel.start(prompt, sampler, token)
+    runner.model.kernels.synchronize()
     return Outcome((token,), ("model",), draft_seconds=time.perf_counter() - start)
 
 
@@ -41,9 +42,9 @@ def next_round(
     tree = planner.plan(Node(text[-1]), prefix=len(text) - 1, max_depth=room - 1)
     drafted = time.perf_counter()
 
-    logits = runner.verify(tree.layout())
+    picks = runner.pick(tree.layout(), text, sampler)
     verified = time.perf_counter()
-    path, last = tree.accept(lambda row, node: sampler.pick(logits[row], [*text, *node.path]))
+    path, last = tree.accept(picks)
 
     ids = (*path[-1].path, last)
     runner.keep([tree.slot(node) for node in path])

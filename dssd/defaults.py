@@ -6,12 +6,13 @@ import os
 SHIPPED_MODELS = tuple(
     f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M", "1.7B")
 )
-SMALLEST_MODEL = SHIPPED_MODELS[1]
+SMALLEST_MODEL, LARGEST_MODEL = SHIPPED_MODELS[1:]
 
 
-def models() -> list[str]:
+def models(gpu: bool = False) -> list[str]:
     """The first is the default: DSSD_MODEL, if that is set."""
-    return list(dict.fromkeys(filter(None, (os.environ.get("DSSD_MODEL"), *SHIPPED_MODELS))))
+    first = os.environ.get("DSSD_MODEL"), LARGEST_MODEL if gpu else None
+    return list(dict.fromkeys(filter(None, (*first, *SHIPPED_MODELS))))
 
 
 def collect_garbage_rarely() -> None:

@@ -17,7 +17,7 @@ from dssd.drafters.planner import Planner
 from dssd.drafters.protocol import Drafter
 from dssd.errors import InputError, check_number
 from dssd.generation import Generation
-from dssd.kernels import choose_kernels
+from dssd.kernels import choose_kernels, enough_gpu_memory
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner
 from dssd.model.transformer import Model
@@ -56,6 +56,7 @@ class Engine:
         progress(PREPARING, 1)
 
     @classmethod
+    @enough_gpu_memory("load this model")
     def load(
         cls,
         model: str | os.PathLike[str],
@@ -181,7 +182,8 @@ class Engine:
         exit_layer: int | None,
         prediction: Sequence[int],
     ) -> Iterator[tuple[Runner, Planner]]:
-        with self._kit.lease(chosen, exit_layer, prediction) as (runner, drafters):
+        lease = self._kit.lease(chosen, exit_layer, prediction)
+        with enough_gpu_memory("answer this request"), lease as (runner, drafters):
             always = [built for name, built in zip(chosen, drafters, strict=True) if name in pinned]
             yield runner, Planner(self._panel(drafters), self.costs, always)
 

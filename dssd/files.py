@@ -4,14 +4,16 @@ import os
 from pathlib import Path
 from tempfile import TemporaryFile
 
-import platformdirs
-
 from dssd.errors import InputError
 
 
 def home() -> Path:
     """Holds trained packs and unfinished training: DSSD_HOME, or the user's data folder."""
-    return Path(os.environ.get("DSSD_HOME") or platformdirs.user_data_dir("dssd", False))
+    if chosen := os.environ.get("DSSD_HOME"):
+        return Path(chosen)
+    import platformdirs  # here, so that `make gpu-check` can do without it
+
+    return Path(platformdirs.user_data_dir("dssd", False))
 
 
 def check_writable(folder: Path) -> None:

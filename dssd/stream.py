@@ -110,6 +110,7 @@ def _run(
         if shared.cancelled.is_set():
             return
         runner.read(layout)
+        runner.model.kernels.synchronize()
         shared.prefilled = (int(layout[-1, POSITION]) + 1) / len(text)
 
     checkpoint = runner.model.checkpoint

@@ -40,11 +40,11 @@ class Tree:
         tokens = [node.token for node in self.nodes]
         return branches(tokens, [paths[node] for node in self.nodes], self.prefix)
 
-    def accept(self, pick: Callable[[int, Node], int]) -> tuple[list[Node], int]:
+    def accept(self, pick: Callable[[int], int]) -> tuple[list[Node], int]:
         """Walk down while a child is the model's own pick. Returns the path and the last pick."""
         path = [self.nodes[0]]
         while True:
-            token = pick(self._rows[path[-1]], path[-1])
+            token = pick(self._rows[path[-1]])
             child = path[-1].children.get(token)
             if child is None or child not in self._rows:
                 return path, token

@@ -89,7 +89,7 @@ class Worker:
     def _run(self, job: Job) -> None:
         if job.model not in self.engines:
             self._report("Starting the engine", 0)
-            from dssd.engine import Engine  # here, so that the page is up before torch is
+            from dssd.engine import Engine  # here, so that the page is up before the engine is
 
             self.engines[job.model] = Engine.load(job.model, progress=self._report)
             self.loading = None

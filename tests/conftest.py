@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from dssd import Engine
-from dssd.drafters.costs import SIZES, PassCosts
+from dssd.drafters.costs import PassCosts
 from dssd.training.train import train
 from tests.tiny import save_model
 
@@ -24,7 +24,7 @@ def load():
 
     def load(folder, **options):
         engine = Engine.load(folder, **{"device": "cpu", **options})
-        engine.costs = PassCosts(dict.fromkeys(SIZES, 1.0), 0.0)
+        engine.costs = PassCosts(dict.fromkeys(engine.costs.empty, 1.0), 0.0)
         return engine
 
     return load

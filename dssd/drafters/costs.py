@@ -11,8 +11,8 @@ import numpy as np
 
 from dssd.kernels.layout import chain
 from dssd.model.runner import SPARE_SLOTS, Runner
+from dssd.sampling import Sampler
 
-SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 FAR_CONTEXT = 768
 REPEATS, PATIENCE = 3, 0.5  # after that many seconds, no further repeat is begun
 
@@ -58,16 +58,17 @@ class RunningCosts:
 def measure_costs(runner: Runner) -> PassCosts:
     """Time real passes. Other work can only slow a pass, so the fastest of each counts."""
     far, middle = min(FAR_CONTEXT, runner.slots - SPARE_SLOTS), 8
-    cases = [(rows, 0) for rows in SIZES] + [(middle, far)]
-    runner.verify(chain([0], 0))  # the first pass may have to compile
+    sizes, greedy = runner.model.kernels.tree_sizes, Sampler()
+    cases = [(rows, 0) for rows in sizes] + [(middle, far)]
+    runner.pick(chain([0], 0), (), greedy)  # the first pass may have to compile
     fastest, began = np.full(len(cases), np.inf), time.perf_counter()
     for _ in range(REPEATS):
         for index, (rows, context) in enumerate(cases):
             start = time.perf_counter()
-            runner.verify(chain([0] * rows, context))
+            runner.pick(chain([0] * rows, context), (), greedy)
             fastest[index] = min(fastest[index], time.perf_counter() - start)
         if time.perf_counter() - began > PATIENCE:
             break
     rising = np.minimum.accumulate(fastest[-2::-1])[::-1]  # fewer rows never cost more
-    empty = dict(zip(SIZES, rising.tolist(), strict=True))
+    empty = dict(zip(sizes, rising.tolist(), strict=True))
     return PassCosts(empty, max(0.0, float(fastest[-1]) - empty[middle]) / (middle * far))

@@ -80,14 +80,16 @@ class ShortList:
                 self.familiar[row] = self._rarity[row]
             elif token not in self._rare:
                 rare.append(token)
-        for token in rare[-CONTEXT_TOKENS:]:
-            row = self._added % CONTEXT_TOKENS
+        rare, rows = rare[-CONTEXT_TOKENS:], []
+        for token in rare:
+            rows.append(row := self._added % CONTEXT_TOKENS)
             if self._added >= CONTEXT_TOKENS:
                 self._rare.remove(int(self._tokens[row - CONTEXT_TOKENS]))
-            self._model.kernels.copy_rows(self.matrices[1], row, self._model.output, [token])
             self._tokens[row - CONTEXT_TOKENS] = token
             self._rare.add(token)
             self._added += 1
+        if rare:
+            self._model.kernels.copy_rows(self.matrices[1], rows, self._model.output, rare)
 
     @property
     def tokens(self) -> NDArray[np.int64]:

@@ -104,7 +104,9 @@ class Panel:
         rows = [[0.0] * (len(tokens) + 1)] * (NOISE + 1)
         for account in self.accounts:
             if account.kind and (drafts := account.drafts.get(node)) is not None:
-                beliefs = account.beliefs.get(node) or {token: chance for token, chance, _ in drafts}
+                beliefs = account.beliefs.get(node) or {
+                    token: chance for token, chance, _ in drafts
+                }
                 chances = map(beliefs.get, tokens, repeat(0.0))
                 rows[KINDS.index(account.kind)] = [*chances, account.trust]
         rows[SEEN] = [*map(self._seen.__contains__, tokens), depth]

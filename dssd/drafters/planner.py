@@ -11,10 +11,12 @@ from itertools import count
 from dssd.drafters.costs import PassCosts, RunningCosts
 from dssd.drafters.panel import MEMORY, Account, Panel
 from dssd.drafters.protocol import Drafter
+from dssd.kernels.layout import MAX_PATH
 from dssd.model.runner import MAX_TREE
 from dssd.tree import Node, Tree
 
-UNLIKELY = 0.03  # no path below this is worth a row
+UNLIKELY = 0.02  # no path below this is worth a row, even a free one
+NODE_SECONDS = 30e-6  # of Python for each node, which counts where a pass takes a millisecond
 WAVE_YIELD = 0.35  # tokens that a costly drafter adds at a node where the others have no idea
 
 
@@ -32,15 +34,16 @@ class Planner:
             return Tree([root], prefix)
         pace = self._tokens / self._seconds
         prices = [pace * seconds for seconds in self.costs.by_rows(prefix)]
+        least, max_depth = max(UNLIKELY, pace * NODE_SECONDS), min(max_depth, MAX_PATH - 1)
         nodes, asking = [root], True
         while asking:
             asking = False
             for account in self._costly:
                 if wave := self._wave(account, nodes, max_depth, pace):
                     self.panel.ask(account, wave)
-                    nodes, asking = self._grow(root, prices, max_depth), True
+                    nodes, asking = self._grow(root, prices, least, max_depth), True
         if not any(account.drafts for account in self._costly):
-            nodes = self._grow(root, prices, max_depth)
+            nodes = self._grow(root, prices, least, max_depth)
         return Tree(nodes, prefix)
 
     def commit(self, path: Sequence[Node], ids: Sequence[int], seconds: float) -> None:
@@ -50,7 +53,9 @@ class Planner:
         self.panel.settle(path, ids)
         self.panel.commit(ids)
 
-    def _grow(self, root: Node, prices: Sequence[float], max_depth: int) -> list[Node]:
+    def _grow(
+        self, root: Node, prices: Sequence[float], least: float, max_depth: int
+    ) -> list[Node]:
         """Take the likeliest paths first, and cut the list where its profit peaks."""
         nodes: list[Node] = []
         frontier, order = [(-1.0, 0, root)], count(1)
@@ -66,7 +71,7 @@ class Planner:
                 break
             if len(node.path) < max_depth:
                 for token, chance, source in self.panel.guesses(node):
-                    if (probability := node.probability * chance) >= UNLIKELY:
+                    if (probability := node.probability * chance) >= least:
                         child = node.child(token)
                         child.probability, child.source = probability, source
                         heapq.heappush(frontier, (-probability, next(order), child))

@@ -1,8 +1,15 @@
 """All arithmetic, behind the protocol in `protocol.py`."""
 
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
 import torch
 
 from dssd.errors import InputError
+from dssd.kernels.check import check_kernels
 from dssd.kernels.protocol import Kernels
 from dssd.kernels.reference import ReferenceKernels
 
@@ -16,11 +23,49 @@ def choose_kernels(device: str = "auto", kernels: str = "auto") -> Kernels:
     try:
         place = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"Cannot use the device {device!r}: {cause}") from error
-    if place.type != "cpu" or kernels == "reference":
+        raise InputError(f"Cannot use the device {device!r}: {_first_line(error)}") from error
+    if place.type not in ("cpu", "cuda") or kernels == "reference":
         return ReferenceKernels(place)
+    if place.type == "cuda":
+        return checked_triton(place)
 
     from dssd.kernels.cpu import CpuKernels
 
     return CpuKernels()
+
+
+@cache
+def checked_triton(device: torch.device) -> Kernels:
+    """The Triton kernels if they work on this device, or else the reference, with a notice."""
+    try:
+        from dssd.kernels.cuda import CudaKernels
+
+        check_kernels(kernels := CudaKernels(device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton, its compilers and the driver each have their own kinds
+        notice = (
+            f"The Triton kernels cannot be used ({_first_line(error)}). PyTorch's are slower, "
+            "and a near tie can change their text."
+        )
+        logging.getLogger("dssd").warning(notice)
+        return ReferenceKernels(device, notice)
+    return kernels
+
+
+@contextmanager
+def enough_gpu_memory(purpose: str) -> Iterator[None]:
+    """Turns a lack of it into an InputError, and frees what the attempt had taken."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)
+        torch.cuda.empty_cache()
+        raise InputError(
+            f"The GPU has too little free memory to {purpose}. Close other programs on it, or use "
+            "a smaller model, a shorter context or the CPU."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -26,6 +26,25 @@ MAX_PATH = 32
 COLUMNS = PATH + MAX_PATH
 
 
+class Limits:
+    """Compiled kernels check no bounds, so each layout is held to these before it runs."""
+
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows, self._ends = max_rows, np.full(COLUMNS, np.iinfo(np.int32).max, np.uint32)
+
+    def cap(self, columns: int | list[int], size: int) -> None:
+        self._ends[columns] = np.minimum(self._ends[columns], size)
+
+    def cap_to_cache(self, sequences: int, slots: int) -> None:
+        self.cap(SEQUENCE, sequences)
+        self.cap([POSITION, SLOT, PREVIOUS, *range(PATH, COLUMNS)], slots)
+        self.cap(PREFIX, slots + 1)
+
+    def check(self, layout: Layout) -> None:
+        if len(layout) > self._max_rows or (layout.view(np.uint32) >= self._ends).any():
+            raise IndexError("the layout reaches outside this program's buffers")
+
+
 def in_place(tokens: ArrayLike, positions: ArrayLike, sequences: ArrayLike = 0) -> Layout:
     """Rows that are stored at their own positions and see everything before them."""
     at = np.asarray(positions)

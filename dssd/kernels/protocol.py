@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from dssd.kernels.layout import SLOT, Layout
+from dssd.sampling import Sampler
 
 Matrix: TypeAlias = Any
 Cache: TypeAlias = Any
@@ -25,6 +26,10 @@ Activations: TypeAlias = Any
 Floats = NDArray[np.float32]
 # Its results are float32 [rows, width] on the host, valid until the program's next call.
 Program = Callable[[Layout], list[Floats]]
+# Runs a tree after a text, and gives the model's pick by row. The tree's slots are consecutive.
+Picker = Callable[[Layout, Sampler, Sequence[int]], Callable[[int], int]]
+# Packs these ascending slots of the first sequence together, from the given slot on.
+Mover = Callable[[Sequence[int], int], None]
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,8 @@ class Kernels(Protocol):
 
     name: str
     device: torch.device
+    notice: str | None  # why these kernels stand in for better ones
+    tree_sizes: tuple[int, ...]  # the numbers of rows whose cost is worth measuring
 
     def free_memory(self) -> int:
         """Bytes that could still be allocated."""
@@ -102,8 +109,10 @@ class Kernels(Protocol):
     def matrix(self, linear: Linear) -> Matrix:
         """Take a copy, in the weight's own type and whatever order suits the device."""
 
-    def copy_rows(self, target: Matrix, start: int, source: Matrix, rows: Sequence[int]) -> None:
-        """Overwrite the target's weights from row `start` on with these rows of the source's."""
+    def copy_rows(
+        self, target: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]
+    ) -> None:
+        """Overwrite the target's weights at `places` with these rows of the source's."""
 
     def cache(self, attention: Attention, layers: int, slots: int, sequences: int = 1) -> Cache:
         """Room for keys and values. It rolls back by being overwritten."""
@@ -114,8 +123,13 @@ class Kernels(Protocol):
     def fill(self, table: Table, states: Floats) -> None:
         """Overwrite the table's first slots."""
 
-    def move(self, cache: Cache, tables: Sequence[Table], slots: Sequence[int], start: int) -> None:
-        """Pack these ascending slots of the first sequence together, from slot `start` on."""
+    def mover(self, cache: Cache, tables: Sequence[Table]) -> Mover: ...
 
     def compile(self, compute: Callable[[Ops], Sequence[Activations]], max_rows: int) -> Program:
         """A program that runs `compute` on up to `max_rows` rows."""
+
+    def picker(self, program: Any, vocabulary: int) -> Picker:
+        """For a program of these kernels whose one result is logits."""
+
+    def synchronize(self) -> None:
+        """Wait for all work so far. A program without results may return before it has run."""

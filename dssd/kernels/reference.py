@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout
-from dssd.kernels.protocol import Attention, Floats, Linear, Ops, Program
+from dssd.kernels.protocol import Attention, Floats, Linear, Mover, Ops, Picker, Program
+from dssd.sampling import Sampler
 
 
 @dataclass(frozen=True)
@@ -95,24 +96,35 @@ class ReferenceOps:
         return torch.from_numpy(places).to(device), torch.from_numpy(visible).to(device)
 
 
-class ReferenceKernels:
-    name = "PyTorch reference"
+def pick_on_host(program: Program, vocabulary: int) -> Picker:
+    """Only the rows that the walk down the tree reaches are looked at."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def run(layout: Layout, sampler: Sampler, text: Sequence[int]) -> Callable[[int], int]:
+        (logits,), lines = program(layout), layout.tolist()
+
+        def pick(row: int) -> int:
+            line, first = lines[row], lines[0][SLOT]
+            path = line[PATH : PATH + line[POSITION] + 1 - line[PREFIX]]
+            above = (lines[slot - first][TOKEN] for slot in path)
+            return sampler.pick(logits[row], [*text[: line[PREFIX]], *above])
+
+        return pick
+
+    return run
+
+
+class TorchMemory:
+    """Caches and tables as plain tensors."""
+
+    device: torch.device
 
     def free_memory(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[0]
-        return int(psutil.virtual_memory().available)
-
-    def matrix(self, linear: Linear) -> Linear:
-        parts = linear.tensors().items()
-        moved: dict[str, Any] = {name: part.to(self.device, copy=True) for name, part in parts}
-        return replace(linear, **moved)
-
-    def copy_rows(self, target: Linear, start: int, source: Linear, rows: Sequence[int]) -> None:
-        target.weight[start : start + len(rows)] = source.weight[list(rows)]
+        if self.device.type != "cuda":
+            return int(psutil.virtual_memory().available)
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
+        reachable = min(allowed, free + torch.cuda.memory_reserved(self.device))
+        return reachable - torch.cuda.memory_allocated(self.device)
 
     def cache(
         self, attention: Attention, layers: int, slots: int, sequences: int = 1
@@ -127,13 +139,38 @@ class ReferenceKernels:
     def fill(self, table: Tensor, states: Floats) -> None:
         table[: len(states)] = torch.from_numpy(states)
 
-    def move(
-        self, cache: ReferenceCache, tables: Sequence[Tensor], slots: Sequence[int], start: int
+
+class ReferenceKernels(TorchMemory):
+    name = "PyTorch reference"
+    tree_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    picker = staticmethod(pick_on_host)
+
+    def __init__(self, device: torch.device, notice: str | None = None) -> None:
+        self.device, self.notice = device, notice
+
+    def matrix(self, linear: Linear) -> Linear:
+        parts = linear.tensors().items()
+        moved: dict[str, Any] = {name: part.to(self.device, copy=True) for name, part in parts}
+        return replace(linear, **moved)
+
+    def copy_rows(
+        self, target: Linear, places: Sequence[int], source: Linear, rows: Sequence[int]
     ) -> None:
-        for by_slot in (cache.keys[:, 0].transpose(0, 1), cache.values[:, 0].transpose(0, 1)):
-            by_slot[start : start + len(slots)] = by_slot[list(slots)]
-        for table in tables:
-            table[start : start + len(slots)] = table[list(slots)]
+        target.weight[list(places)] = source.weight[list(rows)]
+
+    def mover(self, cache: ReferenceCache, tables: Sequence[Tensor]) -> Mover:
+        both = (each[:, 0].transpose(0, 1) for each in (cache.keys, cache.values))
+        by_slot = (*both, *tables)
+
+        def move(slots: Sequence[int], start: int) -> None:
+            for each in by_slot:
+                each[start : start + len(slots)] = each[list(slots)]
+
+        return move
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     def compile(self, compute: Callable[[Ops], Sequence[Tensor]], max_rows: int) -> Program:
         @torch.no_grad()

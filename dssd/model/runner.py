@@ -1,13 +1,14 @@
 """One text's cache, and the passes of the full model that fill it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from dssd.kernels.layout import MAX_PATH, Layout, chain
+from dssd.kernels.layout import Layout, chain
 from dssd.kernels.protocol import Activations, Floats, Ops
 from dssd.model.transformer import Model, forward
+from dssd.sampling import Sampler
 
 CHUNK_ROWS = 96  # of a prefill: enough to be bound by arithmetic, and few enough to stop soon
-MAX_TREE = MAX_PATH
+MAX_TREE = 64
 SPARE_SLOTS = 2 * MAX_TREE  # beyond the context, for drafts
 
 
@@ -23,33 +24,39 @@ class Runner:
     def __init__(self, model: Model, context: int, exit_layers: Sequence[int] = ()) -> None:
         self.model, self.slots = model, context + SPARE_SLOTS
         kernels = model.kernels
-        self.cache = kernels.cache(model.attention, model.depth, self.slots)
+        self.cache = cache = kernels.cache(model.attention, model.depth, self.slots)
         self.exits = {layer: kernels.table(self.slots, model.hidden) for layer in exit_layers}
-        self.finals = kernels.table(self.slots, model.hidden)
-        self._tables = (*self.exits.values(), self.finals)
+        self.finals = finals = kernels.table(self.slots, model.hidden)
+        tables = (*self.exits.values(), self.finals)
+
+        taps = (*self.exits, model.depth)
 
         def read(ops: Ops) -> list[Activations]:
-            taps = (*self.exits, model.depth)
-            states = forward(ops, model.embedding, model.layers, self.cache, taps)
-            for table, state in zip(self._tables, states, strict=True):
+            states = forward(ops, model.embedding, model.layers, cache, taps)
+            for table, state in zip(tables, states, strict=True):
                 ops.store(table, state)
             return []
 
         def score(ops: Ops) -> list[Activations]:
-            return [ops.linear(ops.load(self.finals), model.output)]
+            return [ops.linear(ops.load(finals), model.output)]
 
         self._read = kernels.compile(read, CHUNK_ROWS)
-        self._score = kernels.compile(score, 1)
         self._verify = kernels.compile(lambda ops: read(ops) + score(ops), MAX_TREE)
+        self._pick = kernels.picker(self._verify, model.vocab)
+        self._pick_first = kernels.picker(kernels.compile(score, 1), model.vocab)
+        self._move = kernels.mover(cache, tables)
 
     def read(self, layout: Layout) -> None:
         """Cache these rows, without the cost of their logits."""
         self._read(layout)
 
-    def logits_after(self, slot: int) -> Floats:
-        """[vocabulary], for a token that has been read."""
-        row: Floats = self._score(chain([0], slot))[0][0]
-        return row
+    def pick_after(self, text: Sequence[int], sampler: Sampler) -> int:
+        """The token after a text that has been read."""
+        return self._pick_first(chain(text[-1:], len(text) - 1), sampler, text)(0)
+
+    def pick(self, tree: Layout, text: Sequence[int], sampler: Sampler) -> Callable[[int], int]:
+        """Cache a tree's rows. The result gives the model's pick after each."""
+        return self._pick(tree, sampler, text)
 
     def verify(self, layout: Layout) -> Floats:
         """Cache these rows and return their logits [rows, vocabulary]."""
@@ -58,4 +65,4 @@ class Runner:
     def keep(self, slots: Sequence[int]) -> None:
         """Close the gaps in an accepted path. The rest of its tree is left to be overwritten."""
         if slots[-1] - slots[0] >= len(slots):
-            self.model.kernels.move(self.cache, self._tables, slots, slots[0])
+            self._move(slots, slots[0])

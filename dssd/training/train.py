@@ -13,7 +13,7 @@ from dssd.drafters.draft import check_tokenizers
 from dssd.drafters.kit import Kit
 from dssd.errors import InputError, check_number
 from dssd.files import check_writable, home
-from dssd.kernels import choose_kernels
+from dssd.kernels import choose_kernels, enough_gpu_memory
 from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.transformer import Model
@@ -38,6 +38,7 @@ HELD_OUT_TOKENS = 8000  # if that is between one text in 25 and one in 8
 Location = str | os.PathLike[str]
 
 
+@enough_gpu_memory("train a pack for this model")
 def train(
     model: Location,
     *,

@@ -3,11 +3,12 @@ import time
 import pytest
 
 from dssd import Draft, InputError
-from dssd.drafters.costs import SIZES, PassCosts
+from dssd.drafters.costs import PassCosts
 from dssd.drafters.panel import Panel
 from dssd.drafters.planner import Planner
 from dssd.tree import Node
 
+SIZES = range(1, 17)
 FREE = PassCosts(dict.fromkeys(SIZES, 1.0), 0.0)
 
 
@@ -42,6 +43,12 @@ def test_a_tree_stops_growing_where_rows_cost_more_than_they_bring():
     assert len(plan(drafters, depth=99)) == 15
     assert len(plan(drafters, steep, depth=99)) == 3
     assert plan(drafters, long_context, depth=99, prefix=4000) == []
+
+
+def test_a_tree_of_64_nodes_is_no_deeper_than_a_layout_can_hold():
+    nodes = plan([Fixed("copy", {1: 0.96, 2: 0.03})], PassCosts({64: 1.0}, 0.0), depth=99)
+    assert len(nodes) > 32
+    assert max(len(node.path) for node in nodes) == 31
 
 
 def test_trees_grow_while_memory_is_slow_but_not_for_one_slow_pass():

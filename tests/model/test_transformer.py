@@ -66,9 +66,9 @@ def test_logits_are_the_same_bits_alone_in_a_prefill_and_in_any_tree(runners, pr
     for position, token in enumerate(text):
         alone.read(chain([token], position))
     for row, node in enumerate(nodes):
-        for depth, token in enumerate(node.path, 1):
-            alone.read(chain([token], prefix + depth))
-        np.testing.assert_array_equal(alone.logits_after(prefix + len(node.path)), logits[row])
+        for depth, token in enumerate([text[-1], *node.path]):
+            last = alone.verify(chain([token], prefix + depth))[0]
+        np.testing.assert_array_equal(last, logits[row])
 
     # Keeping the last node's path leaves the cache as if the path had been read in place.
     path = [nodes[-1]]

@@ -12,7 +12,8 @@ from dssd.kernels.cpu.program import RecordedProgram, Value
 from dssd.kernels.cpu.simd import INSTRUCTION_SET
 from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, Slabs, aligned_zeros
 from dssd.kernels.cpu.tile import PANEL
-from dssd.kernels.protocol import Attention, Floats, Linear, Ops, Program
+from dssd.kernels.protocol import Attention, Floats, Linear, Mover, Ops, Program
+from dssd.kernels.reference import pick_on_host
 
 
 def usable_cores() -> int:
@@ -23,6 +24,9 @@ def usable_cores() -> int:
 
 class CpuKernels:
     device = torch.device("cpu")
+    notice: str | None = None
+    tree_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
+    picker = staticmethod(pick_on_host)
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
@@ -39,9 +43,9 @@ class CpuKernels:
         return PackedMatrix(linear, self._slabs)
 
     def copy_rows(
-        self, target: PackedMatrix, start: int, source: PackedMatrix, rows: Sequence[int]
+        self, target: PackedMatrix, places: Sequence[int], source: PackedMatrix, rows: Sequence[int]
     ) -> None:
-        old, new = np.asarray(rows, np.int64), np.arange(start, start + len(rows))
+        old, new = np.asarray(rows, np.int64), np.asarray(places, np.int64)
         target.panels[new // PANEL, :, new % PANEL] = source.panels[old // PANEL, :, old % PANEL]
 
     def cache(
@@ -55,12 +59,16 @@ class CpuKernels:
     def fill(self, table: Floats, states: Floats) -> None:
         table[: len(states)] = states
 
-    def move(
-        self, cache: BlockCache, tables: Sequence[Floats], slots: Sequence[int], start: int
-    ) -> None:
-        cache.move(slots, start)
-        for table in tables:
-            table[start : start + len(slots)] = table[list(slots)]
+    def mover(self, cache: BlockCache, tables: Sequence[Floats]) -> Mover:
+        def move(slots: Sequence[int], start: int) -> None:
+            cache.move(slots, start)
+            for table in tables:
+                table[start : start + len(slots)] = table[list(slots)]
+
+        return move
+
+    def synchronize(self) -> None:
+        """Programs finish before they return."""
 
     def compile(self, compute: Callable[[Ops], Sequence[Value]], max_rows: int) -> Program:
         return RecordedProgram(compute, max_rows, self.threads)

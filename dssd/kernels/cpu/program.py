@@ -12,7 +12,7 @@ from dssd.kernels.cpu.launch import launch
 from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, NORM, ROTATE, STEP, STORE
 from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, aligned_zeros, round_up
 from dssd.kernels.cpu.tile import STRIP
-from dssd.kernels.layout import COLUMNS, PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout
+from dssd.kernels.layout import SLOT, TOKEN, Layout, Limits
 from dssd.kernels.protocol import Floats, Ops
 
 
@@ -29,11 +29,10 @@ class Recorder:
     def __init__(self, max_rows: int) -> None:
         self.steps: list[dict[str, Any]] = []
         self.scratch_floats = max_rows * STRIP
-        # Compiled code checks no bounds, so each layout is held to these before it runs.
-        self.limits = np.full(COLUMNS, np.iinfo(np.int32).max, np.uint32)
+        self.limits = Limits(max_rows)
 
     def embed(self, matrix: PackedMatrix) -> Value:
-        self._limit(TOKEN, matrix.outputs)
+        self.limits.cap(TOKEN, matrix.outputs)
         width = matrix.inputs
         return self._add(EMBED, Value(width), width=width, data=matrix.panels, kind=matrix.kind)
 
@@ -60,9 +59,7 @@ class Recorder:
 
     def attend(self, qkv: Value, cache: BlockCache, layer: int) -> Value:
         shape = cache.attention
-        self._limit(SEQUENCE, cache.sequences)
-        self._limit([POSITION, SLOT, *range(PATH, COLUMNS)], cache.slots)
-        self._limit(PREFIX, cache.slots + 1)
+        self.limits.cap_to_cache(cache.sequences, cache.slots)
         needed = attention.scratch_floats(
             shape.heads // shape.kv_heads, shape.head_dim, cache.slots
         )
@@ -82,20 +79,17 @@ class Recorder:
         return self._add(ATTEND, Value(shape.heads * shape.head_dim), **fields)
 
     def store(self, table: Floats, x: Value) -> None:
-        self._limit(SLOT, len(table))
+        self.limits.cap(SLOT, len(table))
         self.steps.append({"op": STORE, "x": x, "width": x.width, "data": table})
 
     def load(self, table: Floats, column: int = SLOT) -> Value:
         slots, width = table.shape
-        self._limit(column, slots)
+        self.limits.cap(column, slots)
         return self._add(LOAD, Value(width), width=width, data=table, column=column)
 
     def _add(self, op: int, out: Value, **fields: Any) -> Value:
         self.steps.append({"op": op, "out": out, **fields})
         return out
-
-    def _limit(self, columns: int | list[int], size: int) -> None:
-        self.limits[columns] = np.minimum(self.limits[columns], size)
 
 
 def _allocate(
@@ -120,7 +114,6 @@ class RecordedProgram:
     def __init__(
         self, compute: Callable[[Ops], Sequence[Value]], max_rows: int, threads: int
     ) -> None:
-        self._max_rows = max_rows
         self._recorder = recorder = Recorder(max_rows)  # keeps alive what the steps point to
         results = compute(recorder)
         self._buffers = buffers = _allocate(recorder.steps, results, max_rows)
@@ -140,7 +133,6 @@ class RecordedProgram:
         steps["next"][linear] = np.roll(linear, -1)
 
     def __call__(self, layout: Layout) -> list[Floats]:
-        if len(layout) > self._max_rows or (layout.view(np.uint32) >= self._recorder.limits).any():
-            raise IndexError("the layout reaches outside this program's buffers")
+        self._recorder.limits.check(layout)
         launch(self._steps, layout, self._scratch_addresses)
         return [result[: len(layout)] for result in self._results]

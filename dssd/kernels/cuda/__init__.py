@@ -1,0 +1,59 @@
+"""Triton kernels in CUDA graphs. A row's result is the same bits in a pass of any shape."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from dssd.kernels.cuda.program import Gpu, GraphProgram
+from dssd.kernels.cuda.storage import TiledMatrix
+from dssd.kernels.layout import MAX_PATH, PREVIOUS, chain
+from dssd.kernels.protocol import Linear, Mover, Picker
+from dssd.kernels.reference import ReferenceCache, TorchMemory
+
+
+def thirds_for(capability: tuple[int, int]) -> Any:
+    return tl.bfloat16 if capability >= (8, 0) else None
+
+
+class CudaKernels(TorchMemory):
+    tree_sizes: tuple[int, ...] = (1, 4, 8, 16, 24, 32, 48, 64)
+    notice: str | None = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.gpu = device, Gpu(device)
+        if self.gpu.real:
+            self.name = f"Triton, {torch.cuda.get_device_name(device)}"
+            self._thirds = thirds_for(torch.cuda.get_device_capability(device))
+        else:  # the interpreter's bfloat16 products are wrong, so it gets the same values widened
+            self.name, self._thirds = "Triton, interpreted", tl.float32
+
+    def matrix(self, linear: Linear) -> TiledMatrix:
+        return TiledMatrix(linear, self.device)
+
+    def copy_rows(
+        self, target: TiledMatrix, places: Sequence[int], source: TiledMatrix, rows: Sequence[int]
+    ) -> None:
+        target.weights[target.index(places)] = source.weights[source.index(rows)]
+
+    def compile(self, compute: Callable[[Any], Sequence[Tensor]], max_rows: int) -> GraphProgram:
+        return GraphProgram(compute, max_rows, self.gpu, self._thirds)
+
+    def picker(self, program: GraphProgram, vocabulary: int) -> Picker:
+        picks = program.picker(vocabulary)
+        return lambda layout, sampler, text: picks(layout, sampler, text).__getitem__
+
+    def mover(self, cache: ReferenceCache, tables: Sequence[Tensor]) -> Mover:
+        program = self.compile(lambda ops: ops.move(cache, tables), MAX_PATH)
+
+        def move(slots: Sequence[int], start: int) -> None:
+            layout = chain([0] * len(slots), start)
+            layout[:, PREVIOUS] = slots
+            program(layout)
+
+        return move
+
+    def synchronize(self) -> None:
+        self.gpu.wait()

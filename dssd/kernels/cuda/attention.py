@@ -1,0 +1,151 @@
+"""Rotary positions, the cache write, and tree attention.
+
+A row's keys are near (its last MAX_PATH positions) or far. That depends on its position alone, so
+each key meets the same arithmetic whether the row is alone, in a prefill or in a tree.
+
+- Far keys are never drafts, so they lie at their own positions, and rows share their loads. They
+  are cut into blocks at absolute positions, which are dealt out to LANES programs in turn.
+- Near keys are gathered for each row in order of position, wherever they are stored.
+
+One layer's keys, and its values, are [sequences, SLOTS, KV_HEADS, DIM]. SHARE queries use each
+key head. A size that ends in 2 is rounded up to a power of two.
+"""
+
+import triton
+import triton.language as tl
+
+from dssd.kernels.cuda.rows import MAX_PATH, PATH, POSITION, PREFIX, SEQUENCE, SLOT, Pointer, field
+
+BLOCK, LANES = tl.constexpr(32), tl.constexpr(16)
+NOTHING = tl.constexpr(-1e30)  # the score of a key that is not seen. Infinity would make NaNs.
+
+
+@triton.jit
+def _head(
+    layout: Pointer, row: tl.tensor, SLOTS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """The offset of slot 0, for the row's sequence and this program's key head."""
+    return (field(layout, row, SEQUENCE).to(tl.int64) * SLOTS * KV_HEADS + tl.program_id(1)) * DIM
+
+
+@triton.jit
+def rotate(
+    layout: Pointer,
+    qkv: Pointer,
+    rotations: Pointer,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    SLOTS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SHARE: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM2: tl.constexpr,
+) -> None:
+    """Grid: rows, key heads."""
+    row, kv_head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM2)
+    position, mask = field(layout, row, POSITION), at < DIM
+    if position >= 0:
+        turn = rotations + position * DIM + at % (DIM // 2)
+        cos, sin = tl.load(turn), tl.load(turn + DIM // 2) * tl.where(at < DIM // 2, -1.0, 1.0)
+        qkv += row * (KV_HEADS * (SHARE + 2) * DIM)
+        partner = (at + DIM // 2) % DIM
+        for each in tl.static_range(SHARE):
+            head = (kv_head * SHARE + each) * DIM
+            query = tl.load(qkv + head + at, mask) * cos + tl.load(qkv + head + partner) * sin
+            tl.store(queries + row * (KV_HEADS * SHARE * DIM) + head + at, query * DIM**-0.5, mask)
+        qkv += (KV_HEADS * SHARE + kv_head) * DIM
+        slot = field(layout, row, SLOT).to(tl.int64)
+        place = _head(layout, row, SLOTS, KV_HEADS, DIM) + slot * (KV_HEADS * DIM) + at
+        tl.store(keys + place, tl.load(qkv + at, mask) * cos + tl.load(qkv + partner) * sin, mask)
+        tl.store(values + place, tl.load(qkv + KV_HEADS * DIM + at, mask), mask)
+
+
+@triton.jit
+def attend_far(
+    layout: Pointer,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    lanes: Pointer,
+    SLOTS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SHARE: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM2: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """Grid: groups of GROUP rows of one sequence, key heads, lanes.
+
+    `lanes` [rows, heads, LANES, DIM + 4] gets each lane's weighted values, peak score and total
+    weight. A block that a query does not see leaves all three exactly as they were.
+    """
+    first, lane, each = tl.program_id(0) * GROUP, tl.program_id(2), tl.arange(0, QUERIES)
+    rows = first + tl.minimum(each // SHARE, GROUP - 1)
+    far = tl.where(each < GROUP * SHARE, field(layout, rows, POSITION) + 1 - MAX_PATH, 0)
+    start, end = lane * BLOCK, tl.max(far)
+    if start < end:
+        heads = (rows * KV_HEADS + tl.program_id(1)) * SHARE + each % SHARE
+        at, live = tl.arange(0, DIM2)[None, :], far > start
+        query = tl.load(queries + heads[:, None] * DIM + at, live[:, None] & (at < DIM), 0.0)
+        head = _head(layout, first, SLOTS, KV_HEADS, DIM)
+        peak, total = tl.full((QUERIES,), NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
+        sums = tl.zeros((QUERIES, DIM2), tl.float32)
+        while start < end:
+            slots = start + tl.arange(0, BLOCK)
+            places = head + slots[:, None].to(tl.int64) * (KV_HEADS * DIM) + at
+            mask, seen = (slots[:, None] < end) & (at < DIM), slots[None, :] < far[:, None]
+            key, value = tl.load(keys + places, mask, 0.0), tl.load(values + places, mask, 0.0)
+            scores = tl.where(seen, tl.dot(query, tl.trans(key), input_precision="tf32x3"), NOTHING)
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            fade = tl.where(higher == peak, 1.0, tl.exp(peak - higher))
+            weights = tl.where(seen, tl.exp(scores - higher[:, None]), 0.0)
+            sums = sums * fade[:, None] + tl.dot(weights, value, input_precision="tf32x3")
+            peak, total = higher, total * fade + tl.sum(weights, 1)
+            start += LANES * BLOCK
+        lines = lanes + (heads * LANES + lane) * (DIM + 4)
+        tl.store(lines[:, None] + at, sums, live[:, None] & (at < DIM))
+        tl.store(lines + DIM, peak, live)
+        tl.store(lines + DIM + 1, total, live)
+
+
+@triton.jit
+def attend_near(
+    layout: Pointer,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    lanes: Pointer,
+    out: Pointer,
+    SLOTS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SHARE: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM2: tl.constexpr,
+) -> None:
+    """Attend to the near keys, and add the lanes' shares. Grid: rows, key heads, SHARE."""
+    row, at = tl.program_id(0), tl.arange(0, DIM2)
+    position, prefix = field(layout, row, POSITION), field(layout, row, PREFIX)
+    if position >= 0:
+        far = position + 1 - MAX_PATH
+        near = far + tl.arange(0, MAX_PATH)
+        drafted = field(layout, row, PATH + tl.maximum(near - prefix, 0))
+        slots = tl.where(near < prefix, near, drafted).to(tl.int64)[:, None]
+        places = _head(layout, row, SLOTS, KV_HEADS, DIM) + slots * (KV_HEADS * DIM) + at[None, :]
+        mask = (near[:, None] >= 0) & (at[None, :] < DIM)
+        head = (row * KV_HEADS + tl.program_id(1)) * SHARE + tl.program_id(2)
+        query = tl.load(queries + head * DIM + at, at < DIM, 0.0)
+        scores = tl.sum(tl.load(keys + places, mask, 0.0) * query[None, :], 1)
+        scores = tl.where(near >= 0, scores, NOTHING)
+
+        lane = tl.arange(0, LANES)
+        lines, used = lanes + (head * LANES + lane) * (DIM + 4), lane * BLOCK < far
+        peaks, totals = tl.load(lines + DIM, used, NOTHING), tl.load(lines + DIM + 1, used, 0.0)
+        shares = tl.load(lines[:, None] + at[None, :], used[:, None] & (at[None, :] < DIM), 0.0)
+
+        peak = tl.maximum(tl.max(scores), tl.max(peaks))
+        weights, fades = tl.exp(scores - peak), tl.exp(peaks - peak)
+        sums = tl.sum(weights[:, None] * tl.load(values + places, mask, 0.0), 0)
+        sums += tl.sum(fades[:, None] * shares, 0)
+        tl.store(out + head * DIM + at, sums / (tl.sum(weights) + tl.sum(fades * totals)), at < DIM)

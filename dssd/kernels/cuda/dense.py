@@ -1,0 +1,122 @@
+"""Linear layers, with their norm, activation and residual, and the embedding.
+
+There is one tile, and a matrix's shape alone decides how its sums are split. So a row goes through
+the same instructions in a pass of any size, and gets the same bits.
+"""
+
+import triton
+import triton.language as tl
+
+from dssd.kernels.cuda.rows import PIECE, POSITION, TOKEN, Pointer, field
+
+ROWS, WIDTH, DEPTH = tl.constexpr(32), tl.constexpr(128), tl.constexpr(64)  # of a tile
+LINE = tl.constexpr(132)  # of a split's results: WIDTH sums, then the sum of squares
+
+
+@triton.jit
+def _top(x: tl.tensor) -> tl.tensor:
+    """The part of a float32 that a bfloat16 holds."""
+    return (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _product(x: tl.tensor, weights: tl.tensor, THIRDS: tl.constexpr) -> tl.tensor:
+    """A float32 is exactly the sum of three bfloat16 values. Where the weights fit that type too,
+    three bfloat16 products lose no bit, at half the cost of `tf32x3`. THIRDS is then their type.
+    """
+    if THIRDS is None:
+        sums = tl.dot(x, weights.to(tl.float32), input_precision="tf32x3")
+    else:
+        high = _top(x)
+        middle = _top(x - high)
+        weights = weights.to(THIRDS)
+        sums = tl.dot((x - high - middle).to(THIRDS), weights)
+        sums = tl.dot(middle.to(THIRDS), weights, sums)
+        sums = tl.dot(high.to(THIRDS), weights, sums)
+    return sums
+
+
+@triton.jit
+def linear(
+    layout: Pointer,
+    x: Pointer,
+    weights: Pointer,
+    norm: Pointer,
+    scale: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    shares: Pointer,
+    arrivals: Pointer,
+    EPS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    STEPS: tl.constexpr,
+    GATED: tl.constexpr,
+    THIRDS: tl.constexpr,
+) -> None:
+    """Grid: tiles of rows, tiles of outputs, splits of the inputs. Absent parts are None."""
+    tile, split = tl.program_id(1), tl.program_id(2)
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    live = field(layout, rows, POSITION) >= 0
+    weights += (tile * SPLITS + split).to(tl.int64) * (STEPS * WIDTH * DEPTH)
+    inside = columns[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
+    sums, squared = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, DEPTH), tl.float32)
+    for step in range(STEPS):
+        at = (split * STEPS + step) * DEPTH + tl.arange(0, DEPTH)[None, :]
+        values = tl.load(x + rows[:, None] * INPUTS + at, live[:, None] & (at < INPUTS), 0.0)
+        if norm is not None:
+            squared += values * values
+            values *= tl.load(norm + at)
+        # Tensor cores round towards zero, so they sum one step only.
+        sums += _product(values, tl.load(weights + step * (WIDTH * DEPTH) + inside), THIRDS)
+    squares, last = tl.sum(squared, 1), True
+
+    if SPLITS > 1:  # the last split to arrive adds them all up, in their own order
+        place = tl.program_id(0) * tl.num_programs(1) + tile
+        lines = shares + (place * SPLITS * ROWS + tl.arange(0, ROWS)) * LINE
+        cells = lines[:, None] + columns[None, :]
+        tl.store(cells + split * (ROWS * LINE), sums, live[:, None])
+        tl.store(lines + split * (ROWS * LINE) + WIDTH, squares, live)
+        tl.debug_barrier()
+        last = tl.atomic_add(arrivals + place, 1, sem="acq_rel") == SPLITS - 1
+        tl.debug_barrier()
+        if last:
+            tl.store(arrivals + place, 0)
+            sums, squares = tl.zeros_like(sums), tl.zeros_like(squares)
+            for each in tl.static_range(SPLITS):
+                skip = each * (ROWS * LINE)
+                sums += tl.load(cells + skip, live[:, None], 0.0, cache_modifier=".cg")
+                squares += tl.load(lines + skip + WIDTH, live, 0.0, cache_modifier=".cg")
+
+    if last:
+        if norm is not None:
+            sums /= tl.sqrt_rn(squares / INPUTS + EPS)[:, None]
+        if scale is not None:
+            sums *= tl.load(scale + tile * WIDTH + columns)[None, :]
+        if bias is not None:
+            sums += tl.load(bias + tile * WIDTH + columns)[None, :]
+        if GATED:
+            gate, up = tl.split(tl.reshape(sums, (ROWS, WIDTH // 2, 2)))
+            result = gate * tl.sigmoid(gate) * up
+            outputs = tile * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
+        else:
+            result, outputs = sums, tile * WIDTH + columns[None, :]
+        places, mask = rows[:, None] * OUTPUTS + outputs, live[:, None] & (outputs < OUTPUTS)
+        if residual is not None:
+            result += tl.load(residual + places, mask)
+        tl.store(out + places, result, mask)
+
+
+@triton.jit
+def embed(
+    layout: Pointer, weights: Pointer, out: Pointer, INPUTS: tl.constexpr, STEPS: tl.constexpr
+) -> None:
+    """Grid: rows, pieces."""
+    row, at = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
+    token = field(layout, row, TOKEN).to(tl.int64)
+    line = (token // WIDTH * STEPS + at // DEPTH) * WIDTH + token % WIDTH
+    mask = (at < INPUTS) & (token >= 0)
+    values = tl.load(weights + line * DEPTH + at % DEPTH, mask)
+    tl.store(out + row * INPUTS + at, values.to(tl.float32), mask)

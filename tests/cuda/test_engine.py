@@ -1,0 +1,108 @@
+"""Whole generations, through the fixed buffers and padding that the graphs use."""
+
+import sys
+
+import pytest
+import torch
+
+from dssd import Engine, InputError
+from dssd.drafters.costs import PassCosts
+from dssd.drafters.kit import Kit
+from dssd.kernels import checked_triton
+from dssd.kernels.cuda import CudaKernels
+from dssd.model.checkpoint import Checkpoint
+from dssd.model.transformer import Model
+from dssd.training.train import train
+from dssd.worker import Job, Worker
+from render.feed import ModelFeed
+from tests import GPU
+from tests.tiny import Scripted, save_model
+
+PROMPT, TOKENS = "the cat sat on a mat, the cat ran", 200 if GPU else 7
+SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture(scope="module")
+def small(kernels, tmp_path_factory):
+    """A model, and a pack that is trained on the spot: on the GPU, if there is one."""
+    folder = save_model(tmp_path_factory.mktemp("small"), torch.bfloat16, **SHAPE)
+    options = {"tokens": 4000, "steps": 20, "device": kernels.device.type, "draft_model": folder}
+    return folder, train(folder, out=folder / "pack", **options)[0]
+
+
+@pytest.fixture(scope="module")
+def engine(kernels, small):
+    """Its rows cost nothing, so that trees are large and do not depend on timing."""
+    checkpoint, free = Checkpoint(small[0]), PassCosts({64 if GPU else 6: 1e3}, 0.0)
+    with pytest.MonkeyPatch.context() as patch:
+        if not GPU:
+            patch.setattr("dssd.engine.measure_costs", lambda runner: free)
+        draft = Model(checkpoint, kernels, quantized=True)
+        engine = Engine(Model(checkpoint, kernels), small[1], draft)
+    engine.costs = free
+    return engine
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"exit_layer": 1},
+        {"temperature": 0.8, "seed": 3, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3},
+    ],
+    ids=["greedy", "sampled"],
+)
+def test_all_drafters_give_the_ids_of_plain_decoding_and_of_the_cpu(engine, small, options):
+    run = engine.generate(PROMPT, max_new_tokens=TOKENS, compare=True, **options)
+    assert run.identical
+    assert run.stats["tau"] > 1.5
+    on_cpu = Engine.load(small[0], device="cpu", pack=small[0] / "pack")
+    assert run.ids[:20] == on_cpu.generate(PROMPT, max_new_tokens=TOKENS, **options).ids[:20]
+
+
+def test_a_round_waits_once_for_its_pass_and_captures_nothing(engine):
+    gpu, answer = engine.model.kernels.gpu, engine.generate("hi", max_new_tokens=4, drafters=[]).ids
+    captures = gpu.captures
+    stream = engine.stream("hi", max_new_tokens=4, drafters=[Scripted(answer, reach=1, decoys=1)])
+    ids, before = [*next(stream).ids], gpu.round_trips
+    rounds = list(stream)
+    assert ids + [token for round_ in rounds for token in round_.ids] == answer
+    assert (gpu.round_trips - before, gpu.captures) == (len(rounds), captures)
+    assert len(rounds) == 2
+
+
+def test_the_kernels_pass_their_own_check(kernels):
+    assert isinstance(checked_triton.__wrapped__(kernels.device), CudaKernels)
+
+
+@pytest.mark.parametrize("fault", ["absent", "rounded"])
+def test_kernels_that_fail_give_way_and_log_and_page_say_so(
+    kernels, small, monkeypatch, caplog, fault
+):
+    if fault == "absent":
+        monkeypatch.setitem(sys.modules, "dssd.kernels.cuda", None)
+    else:
+        fetch = type(kernels.gpu).fetch
+        monkeypatch.setattr(
+            type(kernels.gpu), "fetch", lambda gpu, xs: fetch(gpu, [x.half().to(x) for x in xs])
+        )
+    worker, fallback = Worker(), checked_triton.__wrapped__(kernels.device)
+    worker.engines["small"] = Engine(Model(Checkpoint(small[0]), fallback))
+    assert worker.engines["small"].generate("hi", max_new_tokens=3).ids
+    for said in (caplog.text, ModelFeed(worker, Job("small")).lines()):
+        assert "The Triton kernels cannot be used" in said
+        assert fault == "absent" or "logits are off" in said
+
+
+def test_running_out_of_memory_is_a_clear_error_and_the_engine_goes_on(engine, monkeypatch):
+    def too_much(kit):
+        if GPU:
+            torch.empty(2**40, device="cuda")
+        raise torch.OutOfMemoryError
+
+    first = engine.stream("hi", max_new_tokens=1, drafters=[])
+    token = next(first).ids  # it holds the only cache
+    monkeypatch.setattr(Kit, "_new_workspace", too_much)
+    with pytest.raises(InputError, match="GPU has too little free memory"):
+        engine.generate("hi")
+    first.close()
+    assert engine.generate("hi", max_new_tokens=1, drafters=[]).ids == list(token)
