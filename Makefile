@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/.demo
 	$(BIN)/dssd demo
@@ -13,6 +13,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# With the packages that PYTHON already has, and no network.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA GPU.')"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m cuda tests/cuda
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
