@@ -7,7 +7,7 @@ each key meets the same arithmetic whether the row is alone, in a prefill or in 
   are cut into blocks at absolute positions, which are dealt out to LANES programs in turn.
 - Near keys are gathered for each row in order of position, wherever they are stored.
 
-One layer's keys, and its values, are [sequences, SLOTS, KV_HEADS, DIM]. SHARE queries use each
+One layer's keys, and its values, are [sequences, capacity, KV_HEADS, DIM]. SHARE queries use each
 key head. A size that ends in 2 is rounded up to a power of two.
 """
 
@@ -22,10 +22,12 @@ NOTHING = tl.constexpr(-1e30)  # the score of a key that is not seen. Infinity w
 
 @triton.jit
 def _head(
-    layout: Pointer, row: tl.tensor, SLOTS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr
+    layout: Pointer, row: tl.tensor, capacity: int, KV_HEADS: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
     """The offset of slot 0, for the row's sequence and this program's key head."""
-    return (field(layout, row, SEQUENCE).to(tl.int64) * SLOTS * KV_HEADS + tl.program_id(1)) * DIM
+    return (
+        field(layout, row, SEQUENCE).to(tl.int64) * capacity * KV_HEADS + tl.program_id(1)
+    ) * DIM
 
 
 @triton.jit
@@ -36,7 +38,7 @@ def rotate(
     queries: Pointer,
     keys: Pointer,
     values: Pointer,
-    SLOTS: tl.constexpr,
+    capacity: int,
     KV_HEADS: tl.constexpr,
     SHARE: tl.constexpr,
     DIM: tl.constexpr,
@@ -56,7 +58,7 @@ def rotate(
             tl.store(queries + row * (KV_HEADS * SHARE * DIM) + head + at, query * DIM**-0.5, mask)
         qkv += (KV_HEADS * SHARE + kv_head) * DIM
         slot = field(layout, row, SLOT).to(tl.int64)
-        place = _head(layout, row, SLOTS, KV_HEADS, DIM) + slot * (KV_HEADS * DIM) + at
+        place = _head(layout, row, capacity, KV_HEADS, DIM) + slot * (KV_HEADS * DIM) + at
         tl.store(keys + place, tl.load(qkv + at, mask) * cos + tl.load(qkv + partner) * sin, mask)
         tl.store(values + place, tl.load(qkv + KV_HEADS * DIM + at, mask), mask)
 
@@ -68,7 +70,7 @@ def attend_far(
     keys: Pointer,
     values: Pointer,
     lanes: Pointer,
-    SLOTS: tl.constexpr,
+    capacity: int,
     KV_HEADS: tl.constexpr,
     SHARE: tl.constexpr,
     DIM: tl.constexpr,
@@ -89,7 +91,7 @@ def attend_far(
         heads = (rows * KV_HEADS + tl.program_id(1)) * SHARE + each % SHARE
         at, live = tl.arange(0, DIM2)[None, :], far > start
         query = tl.load(queries + heads[:, None] * DIM + at, live[:, None] & (at < DIM), 0.0)
-        head = _head(layout, first, SLOTS, KV_HEADS, DIM)
+        head = _head(layout, first, capacity, KV_HEADS, DIM)
         peak, total = tl.full((QUERIES,), NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
         sums = tl.zeros((QUERIES, DIM2), tl.float32)
         while start < end:
@@ -118,7 +120,7 @@ def attend_near(
     values: Pointer,
     lanes: Pointer,
     out: Pointer,
-    SLOTS: tl.constexpr,
+    capacity: int,
     KV_HEADS: tl.constexpr,
     SHARE: tl.constexpr,
     DIM: tl.constexpr,
@@ -132,7 +134,9 @@ def attend_near(
         near = far + tl.arange(0, MAX_PATH)
         drafted = field(layout, row, PATH + tl.maximum(near - prefix, 0))
         slots = tl.where(near < prefix, near, drafted).to(tl.int64)[:, None]
-        places = _head(layout, row, SLOTS, KV_HEADS, DIM) + slots * (KV_HEADS * DIM) + at[None, :]
+        places = (
+            _head(layout, row, capacity, KV_HEADS, DIM) + slots * (KV_HEADS * DIM) + at[None, :]
+        )
         mask = (near[:, None] >= 0) & (at[None, :] < DIM)
         head = (row * KV_HEADS + tl.program_id(1)) * SHARE + tl.program_id(2)
         query = tl.load(queries + head * DIM + at, at < DIM, 0.0)

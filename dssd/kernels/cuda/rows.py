@@ -42,7 +42,7 @@ def exchange(
 
 
 @triton.jit
-def move(layout: Pointer, data: Pointer, STRIDE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def move(layout: Pointer, data: Pointer, stride: int, WIDTH: tl.constexpr) -> None:
     """Copy each row's PREVIOUS slot to its SLOT, all at once. Grid: layers, pieces.
 
     All are read before any is written, since one row's target may be another's source.
@@ -51,7 +51,7 @@ def move(layout: Pointer, data: Pointer, STRIDE: tl.constexpr, WIDTH: tl.constex
     at = tl.program_id(1) * (PIECE // 8) + tl.arange(0, PIECE // 8)[None, :]
     source, target = field(layout, rows, PREVIOUS), field(layout, rows, SLOT)
     line, mask = (
-        data + tl.program_id(0).to(tl.int64) * STRIDE + at,
+        data + tl.program_id(0).to(tl.int64) * stride + at,
         (at < WIDTH) & (source != target),
     )
     moved = tl.load(line + source.to(tl.int64) * WIDTH, mask)
