@@ -15,7 +15,7 @@ from dssd.tree import Node
 CANDIDATES = 4
 SAMPLES = 64  # of one length's matches, evenly spaced, so that the work is bounded
 # Matches of one length give a token count / (total + DOUBT + VARIETY * kinds of token) of the
-# probability that longer ones left. Both are fitted to answers that the models wrote.
+# probability that longer ones left. The judge corrects these rough figures.
 DOUBT, VARIETY = 0.5, 1.0
 
 
