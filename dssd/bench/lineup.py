@@ -30,13 +30,14 @@ def _peers(assisted: bool) -> list[Contender]:
     def peer(name: str, about: str, baseline: str, *settings: Mapping[str, Any]) -> Contender:
         return Contender(name, about, name, baseline, settings or [{}])
 
-    attention = [{"flash_attn": on} for on in (False, True)]
-    lookups = [{**each, "lookup": tokens} for each in attention for tokens in (1, 2, 4)]
+    both = False, True
+    usual = [{"flash_attn": flash, "use_mmap": mapped} for flash in both for mapped in both]
+    lookups = [{**each, "lookup": tokens} for each in usual for tokens in (1, 2, 4)]
     copies = [{"prompt_lookup_num_tokens": tokens} for tokens in (2, 4, 10)]
     found = [
-        peer("llama.cpp", "F16", "llama.cpp", *attention),
+        peer("llama.cpp", "F16", "llama.cpp", *usual),
         peer("llama.cpp-lookup", "F16 with prompt lookup", "llama.cpp", *lookups),
-        peer("llama.cpp-q8", "Q8_0: rounded, so a different model", "llama.cpp-q8", *attention),
+        peer("llama.cpp-q8", "Q8_0: rounded, so a different model", "llama.cpp-q8", *usual),
         peer("transformers", "bfloat16", "transformers"),
         peer("transformers-lookup", "bfloat16 with prompt lookup", "transformers", *copies),
     ]

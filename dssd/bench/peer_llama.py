@@ -38,6 +38,7 @@ class Host:
             n_threads_batch=threads,
             n_gpu_layers=-1 if self._setup["device"] == "cuda" else 0,
             flash_attn=settings["flash_attn"],
+            use_mmap=settings["use_mmap"],
             draft_model=LlamaPromptLookupDecoding(3, lookup) if lookup else None,
             logits_all=bool(lookup),
             no_perf=True,
