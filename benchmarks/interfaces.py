@@ -13,7 +13,7 @@ import static
 from benchmarks.browser import ask, chromium, demo, set_length
 from dssd import Engine, defaults
 
-MODEL, REPEATS, NEW_TOKENS = defaults.models()[0], 9, 128
+MODEL, REPEATS, NEW_TOKENS = defaults.models()[0], 3, 128
 EXAMPLES = tomllib.loads(static.read("examples.toml"))
 COMMAND = [sys.executable, "-m", "dssd", "generate"]
 
@@ -78,10 +78,12 @@ def compare_with_python(browser: Browser) -> None:
 
 
 def main() -> None:
-    print(f"Peak memory: {max(memory() for _ in range(3)):,.0f} MB")
-    print(f"First token, command: {statistics.median(launch_command() for _ in range(5)):.1f} s")
+    print(f"Peak memory: {max(memory() for _ in range(REPEATS)):,.0f} MB")
+    print(
+        f"First token, command: {statistics.median(launch_command() for _ in range(REPEATS)):.1f} s"
+    )
     with chromium() as browser:
-        seconds = statistics.median(launch_page(browser) for _ in range(5))
+        seconds = statistics.median(launch_page(browser) for _ in range(REPEATS))
         print(f"First token, page: {seconds:.1f} s", flush=True)
         compare_with_python(browser)
 
