@@ -24,7 +24,7 @@ from dssd.tree import Node, Tree
 
 RECORD = Path(__file__).with_name("acceptance.json")
 DRAFTERS, NODES = ("copy", "phrase", "head"), 32
-PROMPTS, NEW_TOKENS = 12, 128
+PROMPTS, NEW_TOKENS = 6, 128
 
 
 class Forced(Planner):
