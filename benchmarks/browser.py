@@ -46,7 +46,13 @@ def demo(model: str) -> Iterator[str]:
 
 
 def set_length(page: Page, tokens: int) -> None:
-    page.get_by_label("number input for Length").fill(str(tokens))
+    """The settings may only just have opened, so it types until the slider has followed."""
+    for _ in range(20):
+        page.get_by_label("number input for Length").fill(str(tokens))
+        page.wait_for_timeout(250)
+        if page.get_by_label("range slider for Length").input_value() == str(tokens):
+            return
+    raise RuntimeError("The page does not keep the length.")
 
 
 def ask(page: Page, prompt: str) -> None:

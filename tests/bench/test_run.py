@@ -103,5 +103,6 @@ def test_llama_cpp_writes_our_ids_from_the_converted_weights(load, tmp_path, tie
     run = load(tmp_path).generate("the cat sat", max_new_tokens=12)
     gguf_file.Host(str(tmp_path), silent).write(tmp_path / "f16.gguf", False)
     peer = peer_llama.Host(str(tmp_path / "f16.gguf"), 256, (), SETUP, silent)
-    for settings in ({"flash_attn": False}, {"flash_attn": False, "lookup": 2}):
+    usual = {"flash_attn": False, "use_mmap": True}
+    for settings in (usual, {**usual, "lookup": 2}):
         assert peer.run("", run.prompt_ids, 12, settings).ids == run.ids
