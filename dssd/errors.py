@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Something that the caller can mend. The message names the cause."""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def check_number(
     name: str, value: object, kind: type[float], least: float, most: float = math.inf
 ) -> None:

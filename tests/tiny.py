@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dssd import Draft
 
@@ -14,6 +14,20 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+FAMILIES = {
+    "mistral": {"family": "mistral", "sliding_window": 8},
+    "mistral, long window": {"family": "mistral", "sliding_window": 70, "dtype": torch.float16},
+    "mistral, no window": {"family": "mistral", "sliding_window": None},
+    "qwen2": {"family": "qwen2", "tie_word_embeddings": True, "dtype": torch.bfloat16},
+    "qwen2, one window": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 40,
+        "max_window_layers": 2,
+    },
+    "qwen3": {"family": "qwen3", "head_dim": 24, "dtype": torch.bfloat16, "shard": "40KB"},
+    "qwen3, biases": {"family": "qwen3", "head_dim": 16, "attention_bias": True},
+}
 PROSE = "one two three red fox user assistant the cat sat on a mat and ran to it 日本語 😀 é "
 
 
@@ -38,7 +52,9 @@ def byte_level_tokenizer():
     )
 
 
-def save_model(folder, dtype=torch.float32, seed=0, generation=None, shard="1GB", **changes):
+def save_model(
+    folder, dtype=torch.float32, seed=0, generation=None, shard="1GB", family="llama", **changes
+):
     """Sizes are odd on purpose: none is a multiple of a vector's width."""
     settings = {
         "vocab_size": 323,
@@ -52,7 +68,7 @@ def save_model(folder, dtype=torch.float32, seed=0, generation=None, shard="1GB"
         "eos_token_id": None,
     }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**settings | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start constant, which would hide faults
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -63,7 +79,7 @@ def save_model(folder, dtype=torch.float32, seed=0, generation=None, shard="1GB"
 
 
 def in_transformers(folder):
-    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 class Scripted:

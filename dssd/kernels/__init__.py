@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from dssd.errors import InputError
+from dssd.errors import InputError, first_line
 from dssd.kernels.check import check_kernels
 from dssd.kernels.protocol import Kernels
 from dssd.kernels.reference import ReferenceKernels
@@ -23,7 +23,7 @@ def choose_kernels(device: str = "auto", kernels: str = "auto") -> Kernels:
     try:
         place = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        raise InputError(f"Cannot use the device {device!r}: {_first_line(error)}") from error
+        raise InputError(f"Cannot use the device {device!r}: {first_line(error)}") from error
     if place.type not in ("cpu", "cuda") or kernels == "reference":
         return ReferenceKernels(place)
     if place.type == "cuda":
@@ -45,7 +45,7 @@ def checked_triton(device: torch.device) -> Kernels:
         raise
     except Exception as error:  # Triton, its compilers and the driver each have their own kinds
         notice = (
-            f"The Triton kernels cannot be used ({_first_line(error)}). PyTorch's are slower, "
+            f"The Triton kernels cannot be used ({first_line(error)}). PyTorch's are slower, "
             "and a near tie can change their text."
         )
         logging.getLogger("dssd").warning(notice)
@@ -65,7 +65,3 @@ def enough_gpu_memory(purpose: str) -> Iterator[None]:
             f"The GPU has too little free memory to {purpose}. Close other programs on it, or use "
             "a smaller model, a shorter context or the CPU."
         ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -45,6 +45,10 @@ class Limits:
             raise IndexError("the layout reaches outside this program's buffers")
 
 
+def path_of(row: Sequence[int]) -> Sequence[int]:
+    return row[PATH : PATH + row[POSITION] + 1 - row[PREFIX]]
+
+
 def in_place(tokens: ArrayLike, positions: ArrayLike, sequences: ArrayLike = 0) -> Layout:
     """Rows that are stored at their own positions and see everything before them."""
     at = np.asarray(positions)

@@ -8,8 +8,8 @@ table.
 Matrices, caches, tables and activations are opaque: only the kernels that made one can use it.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -56,13 +56,20 @@ class Linear:
 
 @dataclass(frozen=True)
 class Attention:
-    """The shape of grouped-query attention with rotary positions."""
+    """Grouped-query attention with rotary positions, in all of a model's layers."""
 
     heads: int
     kv_heads: int
     head_dim: int
     frequencies: torch.Tensor  # [head_dim / 2], in radians per position
     amplitude: float = 1.0
+    windows: Mapping[int, int] = field(default_factory=dict)  # by layer: the most keys a row sees
+    # float32 [layers, 2, head_dim]: an RMS norm for each query and key, before it is rotated
+    norms: torch.Tensor | None = None
+    eps: float = 1e-6
+
+    def window(self, layer: int) -> int:
+        return self.windows.get(layer, 2**30)
 
     @staticmethod
     def rotary_frequencies(head_dim: int, theta: float) -> torch.Tensor:

@@ -6,7 +6,7 @@ agree within rounding, not bitwise.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout
+from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout, path_of
 from dssd.kernels.protocol import Attention, Floats, Linear, Mover, Ops, Picker, Program
 from dssd.sampling import Sampler
 
@@ -26,13 +26,14 @@ class ReferenceCache:
     rotations: Tensor  # [slots, head_dim]
     keys: Tensor  # [layers, sequences, slots, kv_heads, head_dim]
     values: Tensor
+    norms: Tensor | None  # the attention's, on the device
 
 
 class ReferenceOps:
     """Computes each operation at once, for one layout."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._layout = layout
+        self._batch = cache(partial(_batch, layout, device))
         self._rows = torch.from_numpy(layout).to(device, torch.int64)
 
     def embed(self, matrix: Linear) -> Tensor:
@@ -55,12 +56,16 @@ class ReferenceOps:
         shape, rows = cache.attention, self._rows
         heads = qkv.unflatten(1, (-1, shape.head_dim))
         cos, sin = cache.rotations[rows[:, POSITION], None].chunk(2, dim=-1)
-        low, high = heads[:, : -shape.kv_heads].chunk(2, dim=-1)
+        turned = heads[:, : -shape.kv_heads]
+        if cache.norms is not None:
+            norms = cache.norms[layer, [0] * shape.heads + [1] * shape.kv_heads]
+            turned = F.rms_norm(turned, (shape.head_dim,), eps=shape.eps) * norms
+        low, high = turned.chunk(2, dim=-1)
         rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
         cache.keys[layer, rows[:, SEQUENCE], rows[:, SLOT]] = rotated[:, shape.heads :]
         cache.values[layer, rows[:, SEQUENCE], rows[:, SLOT]] = heads[:, -shape.kv_heads :]
 
-        place, visible = self._batch
+        place, visible = self._batch(shape.window(layer))
         sequences, height, slots = visible.shape
         queries = qkv.new_zeros(sequences, height, shape.heads, shape.head_dim)
         queries[rows[:, SEQUENCE], place] = rotated[:, : shape.heads]
@@ -79,21 +84,20 @@ class ReferenceOps:
     def load(self, table: Tensor, column: int = SLOT) -> Tensor:
         return table[self._rows[:, column]]
 
-    @cached_property
-    def _batch(self) -> tuple[Tensor, Tensor]:
-        """Each row's place in its sequence, and the mask [sequences, places, slots]."""
-        layout = self._layout
-        _, first, inverse = np.unique(layout[:, SEQUENCE], return_index=True, return_inverse=True)
-        places = np.arange(len(layout)) - first[inverse]
-        slots = max(layout[:, PREFIX].max(), layout[:, PATH:].max() + 1)
-        visible = np.zeros((layout[:, SEQUENCE].max() + 1, places.max() + 1, slots), bool)
-        visible[:, :, 0] = True  # also for padding, which must see something
-        for row, place in zip(layout, places, strict=True):
-            path = row[PATH : PATH + row[POSITION] + 1 - row[PREFIX]]
-            visible[row[SEQUENCE], place, : row[PREFIX]] = True
-            visible[row[SEQUENCE], place, path] = True
-        device = self._rows.device
-        return torch.from_numpy(places).to(device), torch.from_numpy(visible).to(device)
+
+def _batch(layout: Layout, device: torch.device, window: int) -> tuple[Tensor, Tensor]:
+    """Each row's place in its sequence, and the mask [sequences, places, slots]."""
+    _, first, inverse = np.unique(layout[:, SEQUENCE], return_index=True, return_inverse=True)
+    places = np.arange(len(layout)) - first[inverse]
+    slots = max(layout[:, PREFIX].max(), layout[:, PATH:].max() + 1)
+    visible = np.zeros((layout[:, SEQUENCE].max() + 1, places.max() + 1, slots), bool)
+    visible[:, :, 0] = True  # padding must see something
+    for row, place in zip(layout, places, strict=True):
+        seen = visible[row[SEQUENCE], place]
+        seen[0] = False
+        seen[max(0, row[POSITION] + 1 - window) : row[PREFIX]] = True
+        seen[path_of(row)[-window:]] = True
+    return torch.from_numpy(places).to(device), torch.from_numpy(visible).to(device)
 
 
 def pick_on_host(program: Program, vocabulary: int) -> Picker:
@@ -104,8 +108,7 @@ def pick_on_host(program: Program, vocabulary: int) -> Picker:
 
         def pick(row: int) -> int:
             line, first = lines[row], lines[0][SLOT]
-            path = line[PATH : PATH + line[POSITION] + 1 - line[PREFIX]]
-            above = (lines[slot - first][TOKEN] for slot in path)
+            above = (lines[slot - first][TOKEN] for slot in path_of(line))
             return sampler.pick(logits[row], [*text[: line[PREFIX]], *above])
 
         return pick
@@ -131,7 +134,9 @@ class TorchMemory:
     ) -> ReferenceCache:
         shape = (layers, sequences, slots, attention.kv_heads, attention.head_dim)
         keys, values = (torch.zeros(shape, device=self.device) for _ in range(2))
-        return ReferenceCache(attention, attention.rotations(slots).to(self.device), keys, values)
+        rotations = attention.rotations(slots).to(self.device)
+        norms = None if attention.norms is None else attention.norms.to(self.device)
+        return ReferenceCache(attention, rotations, keys, values, norms)
 
     def table(self, slots: int, width: int) -> Tensor:
         return torch.zeros(slots, width, device=self.device)

@@ -12,19 +12,17 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from dssd.errors import InputError
-from dssd.kernels.protocol import Attention
+from dssd.errors import InputError, first_line
+from dssd.model.architecture import count_weights, read_attention, refuse_unsupported
 from dssd.model.hub import fetch_settings, fetch_weights
 from dssd.progress import Progress, silent
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 WEIGHT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Checkpoint:
-    """A Llama-architecture model's files. Weights are fetched only when first asked for."""
+    """A model's files. Weights are fetched only when first asked for."""
 
     def __init__(self, name: str | os.PathLike[str], progress: Progress = silent) -> None:
         self.name, self._progress = os.fspath(name), progress
@@ -37,12 +35,20 @@ class Checkpoint:
             self._folder = (
                 Path(self.name).expanduser() if self._local else fetch_settings(self.name)
             )
+            if (self._folder / "adapter_config.json").is_file():
+                raise InputError(
+                    f"{self.name} is a LoRA adapter. Merge it into its base model first, "
+                    "with PEFT's merge_and_unload, and save that to a folder of its own."
+                )
             if not (self._folder / "config.json").is_file():
                 raise InputError(f"{self.name!r} has no config.json, so it is not a model folder.")
-            self._refuse_unsupported(self._json("config.json"))
+            config = self._json("config.json")
+            # Like transformers, it finds an older checkpoint's settings in config.json.
+            separate = (self._folder / "generation_config.json").is_file()
+            self.generation_settings = self._json("generation_config.json") if separate else config
+            refuse_unsupported(self.name, config, self.generation_settings)
             self.config: Any = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
-            self.attention = self._attention()
-            self.generation_settings = self._json("generation_config.json")
+            self.attention = read_attention(self.name, self.config)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
                 self._folder, trust_remote_code=False
             )
@@ -51,6 +57,12 @@ class Checkpoint:
     def end_ids(self) -> frozenset[int]:
         ids = self.generation_settings.get("eos_token_id", self.config.eos_token_id)
         return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+    @property
+    def weight_bytes(self) -> int:
+        """Worked out from the settings, so it is known before the weights are fetched."""
+        dtype = self.config.dtype if self.config.dtype in WEIGHT_TYPES else torch.bfloat16
+        return count_weights(self.config, self.attention) * int(dtype.itemsize)
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._files:
@@ -104,29 +116,6 @@ class Checkpoint:
         path = self._folder / name
         return json.loads(path.read_bytes()) if path.is_file() else {}
 
-    def _refuse_unsupported(self, config: dict[str, Any]) -> None:
-        if (kind := config.get("model_type")) != "llama":
-            raise InputError(f"{self.name} is a {kind!r} model. Only 'llama' models are supported.")
-        if config.get("quantization_config"):
-            raise InputError(f"{self.name} is quantised. Use its unquantised checkpoint.")
-        if (activation := config.get("hidden_act", "silu")) != "silu":
-            raise InputError(f"{self.name} uses {activation!r}. Only 'silu' is supported.")
-
-    def _attention(self) -> Attention:
-        config, rope = self.config, self.config.rope_parameters
-        if (kind := rope["rope_type"]) not in ROPE_TYPES:
-            raise InputError(f"{self.name} uses {kind!r} RoPE. Supported: {', '.join(ROPE_TYPES)}.")
-        dim = config.head_dim
-        frequencies, amplitude = Attention.rotary_frequencies(dim, rope["rope_theta"]), 1.0
-        if kind != "default":
-            frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        if heads % kv_heads:
-            raise InputError(
-                f"{self.name} has {heads} heads, which {kv_heads} key heads cannot share."
-            )
-        return Attention(heads, kv_heads, dim, frequencies, amplitude)
-
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -134,6 +123,4 @@ class Checkpoint:
         except InputError:
             raise
         except Exception as error:  # each library has its own kinds, and tokenizers has none
-            cause = str(error).strip().partition("\n")[0]
-            hint = "" if self._local else " It is no folder, so it was looked up on the Hub."
-            raise InputError(f"Cannot load the model {self.name!r}.{hint} {cause}") from error
+            raise InputError(f"Cannot load the model {self.name!r}. {first_line(error)}") from error

@@ -1,14 +1,22 @@
 """Downloads a model's files from the Hugging Face Hub."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from tqdm import tqdm
 
+from dssd.errors import InputError
 from dssd.progress import Progress, silent
 
 SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
@@ -18,18 +26,43 @@ SIGNS_OF_A_WHOLE_MODEL = ("config.json", "tokenizer_config.json", "generation_co
 
 def fetch_settings(name: str) -> Path:
     """The folder with all of a model but its weights. If that is cached, no network is used."""
-    with suppress(LocalEntryNotFoundError):
-        cached = Path(snapshot_download(name, allow_patterns=SETTINGS, local_files_only=True))
-        if all((cached / file).is_file() for file in SIGNS_OF_A_WHOLE_MODEL):
-            return cached
-    return Path(snapshot_download(name, allow_patterns=SETTINGS, tqdm_class=_reporter(silent)))
+    with _asking_for(name):
+        with suppress(LocalEntryNotFoundError):
+            cached = Path(snapshot_download(name, allow_patterns=SETTINGS, local_files_only=True))
+            if all((cached / file).is_file() for file in SIGNS_OF_A_WHOLE_MODEL):
+                return cached
+        return Path(snapshot_download(name, allow_patterns=SETTINGS, tqdm_class=_reporter(silent)))
 
 
 def fetch_weights(name: str, folder: Path, files: list[str], progress: Progress) -> None:
     """Add files to the folder of a model's settings, which is named for their revision."""
     if not all((folder / file).is_file() for file in files):
         bar = _reporter(progress)
-        snapshot_download(name, revision=folder.name, allow_patterns=files, tqdm_class=bar)
+        with _asking_for(name):
+            snapshot_download(name, revision=folder.name, allow_patterns=files, tqdm_class=bar)
+
+
+@contextmanager
+def _asking_for(name: str) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated. Accept its terms on the Hub, then log in with `hf auth login`."
+        ) from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise InputError(
+            f"{name!r} is no folder, and no model on the Hub. Check the spelling, or log in with "
+            "`hf auth login` if it is private."
+        ) from error
+    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+        answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        cause = "cannot be reached. Check the network, and that HF_HUB_OFFLINE is unset"
+        if isinstance(answer, HfHubHTTPError):
+            cause = f"answered {answer.response.status_code}. Check the spelling, or try later"
+        raise InputError(
+            f"{name!r} is no folder and is not downloaded, and the Hub {cause}."
+        ) from error
 
 
 def _reporter(progress: Progress) -> Any:

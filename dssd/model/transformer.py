@@ -1,4 +1,4 @@
-"""The Llama decoder: its weights on a device, and its forward pass in terms of `Ops`."""
+"""The decoder: its weights on a device, and its forward pass in terms of `Ops`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,9 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from dssd.kernels.protocol import Activations, Cache, Kernels, Linear, Matrix, Ops
+from dssd.errors import InputError
+from dssd.kernels.protocol import Activations, Attention, Cache, Kernels, Linear, Matrix, Ops
+from dssd.model.architecture import has_bias, has_head_norms
 from dssd.model.checkpoint import Checkpoint
 from dssd.progress import Progress, silent
 
@@ -64,10 +66,9 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer[Linear]:
                 [checkpoint.tensor(name, size, *rest) for name, size in names.items()]
             )
 
-        biased = config.mlp_bias if block == "mlp" else config.attention_bias
         return Linear(
             stack("weight", inputs),
-            bias=stack("bias") if biased else None,
+            bias=stack("bias") if has_bias(config, next(iter(outputs))) else None,
             norm=checkpoint.tensor(f"{layer}.{norm}.weight", hidden) if norm else None,
             eps=config.rms_norm_eps,
             gated="gate" in outputs,
@@ -78,6 +79,21 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer[Linear]:
         out=join("self_attn", queries, {"o": hidden}),
         gate_up=join("mlp", hidden, {"gate": mlp, "up": mlp}, "post_attention_layernorm"),
         down=join("mlp", mlp, {"down": hidden}),
+    )
+
+
+def read_head_norms(checkpoint: Checkpoint) -> Attention:
+    """The checkpoint's attention, with the weights that its family may have there."""
+    config, shape = checkpoint.config, checkpoint.attention
+    if not has_head_norms(config):
+        return shape
+    norms = [
+        checkpoint.tensor(f"model.layers.{layer}.self_attn.{part}_norm.weight", shape.head_dim)
+        for layer in range(config.num_hidden_layers)
+        for part in "qk"
+    ]
+    return replace(
+        shape, norms=torch.stack(norms).float().unflatten(0, (-1, 2)), eps=config.rms_norm_eps
     )
 
 
@@ -101,6 +117,17 @@ def is_tied(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.tie_word_embeddings and "lm_head.weight" not in checkpoint
 
 
+def check_memory(free: int, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> int:
+    """The bytes that the weights will take. A draft model's are int8, but for its embedding."""
+    needed = checkpoint.weight_bytes + (draft.weight_bytes * 3 // 4 if draft else 0)
+    if needed > free:
+        names = f"{checkpoint.name} with {draft.name}" if draft else checkpoint.name
+        raise InputError(
+            f"{names} needs {needed / 1e6:,.0f} MB of memory, and {free / 1e6:,.0f} MB is free."
+        )
+    return needed
+
+
 class Model:
     """A checkpoint's weights, held by some kernels. It has no state: caches are the caller's.
 
@@ -115,7 +142,7 @@ class Model:
         quantized: bool = False,
     ) -> None:
         self.checkpoint, self.kernels = checkpoint, kernels
-        self.attention = checkpoint.attention
+        self.attention = read_head_norms(checkpoint)
         self.hidden: int = checkpoint.config.hidden_size
         self.vocab: int = checkpoint.config.vocab_size
         self.depth: int = checkpoint.config.num_hidden_layers

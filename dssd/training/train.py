@@ -16,7 +16,7 @@ from dssd.files import check_writable, home
 from dssd.kernels import choose_kernels, enough_gpu_memory
 from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
-from dssd.model.transformer import Model
+from dssd.model.transformer import Model, check_memory
 from dssd.pack import Pack, describe, find_pack, misfit, shipped_packs, user_folder
 from dssd.phrases import Phrases
 from dssd.progress import Progress, silent
@@ -61,6 +61,7 @@ def train(
     small = Checkpoint(draft_model, progress) if draft_model is not None else None
     if small:
         check_tokenizers(checkpoint, small)
+    check_memory(kernels.free_memory(), checkpoint, small)
     elder = Checkpoint(start_from, progress) if start_from is not None else None
     elder_pack = _starting_pack(checkpoint, elder) if elder else None
 

@@ -35,6 +35,7 @@ def build(architecture):
     kernels = CudaKernels(torch.device("cpu"))
     kernels._thirds = thirds_for(divmod(architecture, 10))
     hidden, shape = 1024, Attention(8, 2, 128, Attention.rotary_frequencies(128, 1e4))
+    shape = replace(shape, windows={0: 40}, norms=torch.ones(1, 2, 128))
     ones = torch.ones(2 * hidden, hidden)
     qkv = kernels.matrix(Linear(ones[:1536].bfloat16(), norm=ones[0]))
     gated = kernels.matrix(Linear(ones, bias=ones[:, 0], norm=ones[0], gated=True).quantized())

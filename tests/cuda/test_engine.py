@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,13 +11,15 @@ from dssd.drafters.costs import PassCosts
 from dssd.drafters.kit import Kit
 from dssd.kernels import checked_triton
 from dssd.kernels.cuda import CudaKernels
+from dssd.kernels.layout import chain
 from dssd.model.checkpoint import Checkpoint
+from dssd.model.runner import Runner
 from dssd.model.transformer import Model
 from dssd.training.train import train
 from dssd.worker import Job, Worker
 from render.feed import ModelFeed
 from tests import GPU
-from tests.tiny import Scripted, save_model
+from tests.tiny import FAMILIES, Scripted, in_transformers, save_model
 
 PROMPT, TOKENS = "the cat sat on a mat, the cat ran", 200 if GPU else 7
 SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -57,6 +60,16 @@ def test_all_drafters_give_the_ids_of_plain_decoding_and_of_the_cpu(engine, smal
     assert run.stats["tau"] > 1.5
     on_cpu = Engine.load(small[0], device="cpu", pack=small[0] / "pack")
     assert run.ids[:20] == on_cpu.generate(PROMPT, max_new_tokens=TOKENS, **options).ids[:20]
+
+
+@pytest.mark.parametrize("family", FAMILIES if GPU else ["mistral", "qwen2", "qwen3"])
+def test_each_family_has_the_logits_of_transformers(kernels, tmp_path, family):
+    save_model(tmp_path, **FAMILIES[family], **({} if GPU else SHAPE))
+    ids = np.random.default_rng(0).integers(0, 323, 96 if GPU else 12).tolist()
+    runner = Runner(Model(Checkpoint(tmp_path), kernels), 96)
+    runner.read(chain(ids[:-2], 0))
+    expected = in_transformers(tmp_path)(torch.tensor([ids])).logits[0, -2:]
+    np.testing.assert_allclose(runner.verify(chain(ids[-2:], len(ids) - 2)), expected, atol=2e-4)
 
 
 def test_a_round_waits_once_for_its_pass_and_captures_nothing(engine):

@@ -50,10 +50,12 @@ def test_linear_has_float32_quality_and_the_same_bits_for_any_rows(
         np.testing.assert_array_equal(part, together[start : start + count])
 
 
-def attention_program(kernels, heads, kv_heads, dim, slots, sequences=1):
+def attention_program(kernels, heads, kv_heads, dim, slots, sequences=1, window=None, normed=False):
     """Over a cache that is full of random keys and values."""
     torch.manual_seed(0)
     shape = Attention(heads, kv_heads, dim, Attention.rotary_frequencies(dim, 1e4))
+    norms = torch.randn(2, 2, dim) if normed else None
+    shape = replace(shape, windows={1: window} if window else {}, norms=norms)
     matrix = kernels.matrix(Linear(2 * torch.randn(200, (heads + 2 * kv_heads) * dim)))
     cache = kernels.cache(shape, 2, slots, sequences)
     for each in (cache.keys, cache.values):
@@ -63,17 +65,27 @@ def attention_program(kernels, heads, kv_heads, dim, slots, sequences=1):
 
 
 @pytest.mark.parametrize(
-    ("shape", "prefix"), [((6, 2, 10), 0), ((3, 1, 64), 61), ((1, 1, 128), 542), ((1, 1, 8), 1100)]
+    ("shape", "prefix", "more"),
+    [
+        ((6, 2, 10), 0, {"normed": True}),
+        ((3, 1, 64), 61, {}),
+        ((1, 1, 128), 542, {}),
+        ((1, 1, 8), 1100, {}),
+        ((2, 1, 16), 50, {"window": 2}),
+        ((1, 1, 16), 1100, {"window": 78}),
+    ],
 )
-def test_attention_matches_the_reference_and_is_the_same_bits_in_any_tree(kernels, shape, prefix):
+def test_attention_matches_the_reference_and_is_the_same_bits_in_any_tree(
+    kernels, shape, prefix, more
+):
     paths = [[prefix + step for step in path] for path in ([0], [0, 1], [0, 2], [0, 2, 3])]
     tree, (run, move) = (
         branches([1, 2, 3, 4], paths, prefix),
-        attention_program(kernels, *shape, 1200),
+        attention_program(kernels, *shape, 1200, **more),
     )
     in_tree = run(tree)
     np.testing.assert_allclose(
-        in_tree, attention_program(REFERENCE, *shape, 1200)[0](tree), atol=1e-4
+        in_tree, attention_program(REFERENCE, *shape, 1200, **more)[0](tree), atol=1e-4
     )
     move(paths[-1], prefix)
     found = [*in_tree[[0, 2, 3]], *run(chain([5], prefix + 3))]

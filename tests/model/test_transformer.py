@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dssd.kernels import choose_kernels
@@ -10,7 +10,7 @@ from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner, chunks
 from dssd.model.transformer import Model
 from dssd.tree import Node, Tree
-from tests.tiny import in_transformers, save_model
+from tests.tiny import FAMILIES, in_transformers, save_model
 
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
@@ -25,6 +25,7 @@ VARIANTS = {
         "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         | SCALED
     },
+    **FAMILIES,
 }
 
 
@@ -44,11 +45,13 @@ def test_logits_match_transformers_on_both_kernels(tmp_path, variant):
         np.testing.assert_allclose(runner.verify(chain(ids[130:], 130)), expected, atol=2e-4)
 
 
-@pytest.fixture(scope="module")
-def runners(folder):
+@pytest.fixture(scope="module", params=["float32", "mistral", "qwen2, one window", "qwen3"])
+def runners(tmp_path_factory, request):
+    folder = save_model(tmp_path_factory.mktemp("model"), **VARIANTS[request.param])
     return runner_for(folder), runner_for(folder), runner_for(folder, "reference")
 
 
+@settings(max_examples=25)
 @given(prefix=st.integers(0, 200), parents=st.lists(st.integers(0, 31), max_size=31))
 def test_logits_are_the_same_bits_alone_in_a_prefill_and_in_any_tree(runners, prefix, parents):
     runner, alone, reference = runners

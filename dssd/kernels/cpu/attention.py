@@ -61,6 +61,13 @@ def rotate(step: Step, layout: Layout, row: int, kv_head: int) -> None:
     turn = floats(step.rotations + 4 * dim * layout[row, POSITION])
     for index in range(share + 1):
         x = floats(key if index == share else qkv + 4 * dim * (kv_head * share + index))
+        if step.norms:
+            weights, squares = floats(step.norms + 4 * dim * (index == share)), 0.0
+            for i in range(dim):
+                squares += x[i] * x[i]
+            factor = 1.0 / np.sqrt(squares / dim + step.eps)
+            for i in range(dim):
+                x[i] *= factor * weights[i]
         for i in range(half):
             low, high = x[i], x[half + i]
             x[i] = low * turn[i] - high * turn[half + i]
@@ -115,9 +122,12 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
     head = step.data + layout[first, SEQUENCE] * step.sequence_bytes + kv_head * step.head_bytes
     count = (last - first) * share
     shared, reach = np.int64(layout[first, PREFIX]), 0
+    oldest = shared  # no row's window reaches further back
     for row in range(first, last):
         shared = min(shared, layout[row, PREFIX])
         reach = max(reach, layout[row, SLOT] + 1)
+        oldest = min(oldest, layout[row, POSITION] + 1 - step.window)
+    oldest = max(0, min(oldest, shared)) // BLOCK * BLOCK
 
     # Each query has one line of scratch: the query, its sums, its total and its scores.
     padded = (dim + STRIP - 1) // STRIP * STRIP
@@ -130,7 +140,7 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
         for at in range(0, 4 * padded, VECTOR):
             store(sums + query * stride + at, splat(0.0))
 
-    for slot in range(0, reach, STRIP):
+    for slot in range(oldest, reach, STRIP):
         w, out = _keys(step, head, slot), scores + 4 * slot
         ahead = w + step.block_bytes if slot + BLOCK < reach else _values(step, head, slot % BLOCK)
         multiply(FLOAT32, count, scratch, stride, w, 4 * dim * PANEL, dim, out, stride, 0, ahead)
@@ -140,9 +150,13 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
         prefix, length = layout[row, PREFIX], layout[row, POSITION] + 1
         for position in range(prefix, length):  # a path's slots ascend, so none is overwritten
             floats(line)[position] = floats(line)[layout[row, PATH + position - prefix]]
-        floats(total + query * stride)[0] = _softmax(line, length, 1.0 / np.sqrt(dim))
+        start = max(0, length - step.window)
+        for position in range(oldest, start):  # a weight of zero leaves a sum's bits as they are
+            floats(line)[position] = 0.0
+        weight = _softmax(line + 4 * start, length - start, 1.0 / np.sqrt(dim))
+        floats(total + query * stride)[0] = weight
 
-    for slot in range(0, shared, BLOCK):
+    for slot in range(oldest, shared, BLOCK):
         size = min(BLOCK, shared - slot)
         _add_values(step, head, slot, size, count, scores + 4 * slot, sums, stride)
     for row in range(first, last):

@@ -74,6 +74,9 @@ class Recorder:
             "sequence_bytes": cache.data.strides[0],
             "block_bytes": cache.data.strides[1],
             "head_bytes": cache.data.strides[3],
+            "window": shape.window(layer),
+            "norms": None if shape.norms is None else shape.norms[layer].numpy(),
+            "eps": shape.eps,
         }
         self.steps.append({"op": ROTATE, **fields})
         return self._add(ATTEND, Value(shape.heads * shape.head_dim), **fields)

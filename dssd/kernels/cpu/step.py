@@ -17,6 +17,7 @@ _INTEGERS = (
     "column",  # the column of the layout that a load follows
     # Attention.
     *("heads", "kv_heads", "head_dim", "rotations", "head_bytes", "block_bytes", "sequence_bytes"),
+    *("window", "norms"),
 )
 STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("eps", np.float64)])
 Step = Any  # one record of that type

@@ -31,10 +31,32 @@ def _head(
 
 
 @triton.jit
+def _turned(
+    x: Pointer,
+    turn: Pointer,
+    norm: Pointer,
+    EPS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM2: tl.constexpr,
+) -> tl.tensor:
+    at = tl.arange(0, DIM2)
+    partner, turn = (at + DIM // 2) % DIM, turn + at % (DIM // 2)
+    own, other = tl.load(x + at, at < DIM, 0.0), tl.load(x + partner)
+    if norm is not None:
+        factor = 1 / tl.sqrt_rn(tl.sum(own * own) / DIM + EPS)
+        own *= factor * tl.load(norm + at, at < DIM, 0.0)
+        other *= factor * tl.load(norm + partner)
+    return own * tl.load(turn) + tl.where(at < DIM // 2, -other, other) * tl.load(turn + DIM // 2)
+
+
+@triton.jit
 def rotate(
     layout: Pointer,
     qkv: Pointer,
     rotations: Pointer,
+    query_norm: Pointer,
+    key_norm: Pointer,
+    EPS: tl.constexpr,
     queries: Pointer,
     keys: Pointer,
     values: Pointer,
@@ -48,18 +70,16 @@ def rotate(
     row, kv_head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM2)
     position, mask = field(layout, row, POSITION), at < DIM
     if position >= 0:
-        turn = rotations + position * DIM + at % (DIM // 2)
-        cos, sin = tl.load(turn), tl.load(turn + DIM // 2) * tl.where(at < DIM // 2, -1.0, 1.0)
+        turn = rotations + position * DIM
         qkv += row * (KV_HEADS * (SHARE + 2) * DIM)
-        partner = (at + DIM // 2) % DIM
         for each in tl.static_range(SHARE):
             head = (kv_head * SHARE + each) * DIM
-            query = tl.load(qkv + head + at, mask) * cos + tl.load(qkv + head + partner) * sin
+            query = _turned(qkv + head, turn, query_norm, EPS, DIM, DIM2)
             tl.store(queries + row * (KV_HEADS * SHARE * DIM) + head + at, query * DIM**-0.5, mask)
         qkv += (KV_HEADS * SHARE + kv_head) * DIM
         slot = field(layout, row, SLOT).to(tl.int64)
         place = _head(layout, row, capacity, KV_HEADS, DIM) + slot * (KV_HEADS * DIM) + at
-        tl.store(keys + place, tl.load(qkv + at, mask) * cos + tl.load(qkv + partner) * sin, mask)
+        tl.store(keys + place, _turned(qkv, turn, key_norm, EPS, DIM, DIM2), mask)
         tl.store(values + place, tl.load(qkv + KV_HEADS * DIM + at, mask), mask)
 
 
@@ -75,6 +95,7 @@ def attend_far(
     SHARE: tl.constexpr,
     DIM: tl.constexpr,
     DIM2: tl.constexpr,
+    WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
@@ -94,10 +115,15 @@ def attend_far(
         head = _head(layout, first, capacity, KV_HEADS, DIM)
         peak, total = tl.full((QUERIES,), NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
         sums = tl.zeros((QUERIES, DIM2), tl.float32)
+        oldest = far + (MAX_PATH - WINDOW)
+        start += (
+            tl.maximum(tl.min(tl.where(live, oldest, end)), 0) // (LANES * BLOCK) * (LANES * BLOCK)
+        )
         while start < end:
             slots = start + tl.arange(0, BLOCK)
             places = head + slots[:, None].to(tl.int64) * (KV_HEADS * DIM) + at
-            mask, seen = (slots[:, None] < end) & (at < DIM), slots[None, :] < far[:, None]
+            mask = (slots[:, None] < end) & (at < DIM)
+            seen = (slots[None, :] < far[:, None]) & (slots[None, :] >= oldest[:, None])
             key, value = tl.load(keys + places, mask, 0.0), tl.load(values + places, mask, 0.0)
             scores = tl.where(seen, tl.dot(query, tl.trans(key), input_precision="tf32x3"), NOTHING)
             higher = tl.maximum(peak, tl.max(scores, 1))
@@ -125,6 +151,7 @@ def attend_near(
     SHARE: tl.constexpr,
     DIM: tl.constexpr,
     DIM2: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """Attend to the near keys, and add the lanes' shares. Grid: rows, key heads, SHARE."""
     row, at = tl.program_id(0), tl.arange(0, DIM2)
@@ -141,7 +168,7 @@ def attend_near(
         head = (row * KV_HEADS + tl.program_id(1)) * SHARE + tl.program_id(2)
         query = tl.load(queries + head * DIM + at, at < DIM, 0.0)
         scores = tl.sum(tl.load(keys + places, mask, 0.0) * query[None, :], 1)
-        scores = tl.where(near >= 0, scores, NOTHING)
+        scores = tl.where((near >= 0) & (near > position - WINDOW), scores, NOTHING)
 
         lane = tl.arange(0, LANES)
         lines, used = lanes + (head * LANES + lane) * (DIM + 4), lane * BLOCK < far

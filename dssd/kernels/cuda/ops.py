@@ -58,11 +58,12 @@ class TritonOps:
         tile = max(QUERIES, triton.next_power_of_2(share))
         group = tile // share if sequences == 1 else 1
 
-        grid = self.rows, kv_heads
-        self._run(attention.rotate, grid, qkv, cache.rotations, *both, *shape, num_warps=2)
+        grid, window = (self.rows, kv_heads), cache.attention.window(layer)
+        norms = *((None, None) if cache.norms is None else cache.norms[layer]), cache.attention.eps
+        self._run(attention.rotate, grid, qkv, cache.rotations, *norms, *both, *shape, num_warps=2)
         far = triton.cdiv(self.rows, group), kv_heads, attention.LANES.value
-        self._run(attention.attend_far, far, *both, lanes, *shape, group, tile)
-        self._run(attention.attend_near, (*grid, share), *both, lanes, out, *shape)
+        self._run(attention.attend_far, far, *both, lanes, *shape, window, group, tile)
+        self._run(attention.attend_near, (*grid, share), *both, lanes, out, *shape, window)
         return out
 
     def store(self, table: Tensor, x: Tensor) -> None:
