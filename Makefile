@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint recordings gpu-check
 
 demo: .venv/.demo
 	$(BIN)/dssd demo
@@ -13,6 +13,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+recordings: .venv/.demo
+	$(BIN)/python -m benchmarks.record
 
 # With the packages that PYTHON already has, and no network.
 gpu-check:

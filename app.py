@@ -1,64 +1,70 @@
 """The Gradio page: layout and events. `python app.py` serves it."""
 
-import asyncio
 import json
-import tomllib
+import os
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import gradio as gr
-import torch
+from starlette.middleware import Middleware
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 import static
-from dssd import defaults
-from dssd.worker import Job, Worker
+from dssd import InputError, defaults
+from dssd.saved import MAX_BYTES
+from dssd.serving import api
+from dssd.serving.job import Order
+from dssd.serving.shelf import Shelf
+from dssd.serving.watch import watch
+from dssd.serving.worker import MAX_NEW_TOKENS, MAX_WAITING, Host, Worker
+from dssd.text.prompt import Prompt
+from dssd.text.reserved import POLICIES
+from render import calls
 from render.feed import ModelFeed, RunFeed
 from render.markup import fill
+from render.sources import DRAFTERS
 
-TICK = 0.1  # seconds between updates, which take processor time from the run being measured
-DRAFTERS = {
-    "copy": "Copy from context",
-    "head": "Exit head",
-    "phrase": "Common phrases",
-    "draft": "Draft model",
-}
 EXIT_LAYERS = ("auto", "0", "2", "4", "8")
 STATIC = Path(static.__file__).parent
-FEED_MODULE = f"/gradio_api/file={quote((STATIC / 'feed.js').as_posix())}"
-FOLLOW_FEED = f"""
-import(gradio_config.root.replace(/[/]$/, "") + "{FEED_MODULE}").then(({{ follow }}) => {{
-  const apply = follow(element);
+FOLLOW_FEED = """
+import(gradio_config.root.replace(/[/]$/, "") + "/gradio_api/file={module}").then((page) => {{
+  const apply = page.{connect};
   watch("value", () => apply(props.value));
   apply(props.value);
 }});
 """
+# The conversation lives in the browser, and is sent with each follow-up.
+WITH_HISTORY = "(_, ...rest) => [document.querySelector('.results').viewer.conversation(), ...rest]"
 
 
 class Events:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._jobs: dict[str | None, Job] = {}  # each visitor's latest, while it is running
 
     async def load_model(self, model: str) -> AsyncIterator[str]:
-        job = self._worker.submit(Job(model))
-        feed = ModelFeed(self._worker, job)
-        while not job.done:
-            yield feed.lines()
-            await asyncio.sleep(2 * TICK)
-        yield feed.lines()
+        feed = ModelFeed(self._worker)
+        async with aclosing(watch(self._worker, Order(model))) as ticks:
+            async for job, _ in ticks:
+                yield feed.lines(job)
 
-    async def generate(
+    async def answer(
         self,
         request: gr.Request,
-        prompt: str,
+        history: Any,
+        text: str | None,
         model: str,
+        system: str | None,
+        prediction: str | None,
         length: int,
         temperature: float,
         seed: int | None,
         drafters: list[str],
         exit_layer: str,
+        reserved: str,
+        allowed: str | None,
         compare: bool,
     ) -> AsyncIterator[str]:
         options = {
@@ -67,40 +73,104 @@ class Events:
             "seed": seed,
             "drafters": drafters,
             "exit_layer": int(exit_layer) if exit_layer.isdecimal() else "auto",
+            "reserved": (reserved == "refuse" and (allowed or "").split()) or reserved,
+            "prediction": prediction,
             "compare": compare,
+            "reuse_cache": bool(history),  # a prompt that is run again is timed in full again
         }
-        visitor, job = request.session_hash, Job(model, prompt or "", options)
-        replacing = visitor in self._jobs
-        await self.stop(request)
-        self._jobs[visitor] = self._worker.submit(job)
-        feed = RunFeed(self._worker, job)
-        try:
-            if replacing:  # let the earlier run's last update go out before this one's first
-                await asyncio.sleep(2 * TICK)
-            while not (job.done or job.cancelled):
-                yield feed.lines()
-                await asyncio.sleep(TICK)
-            yield feed.lines()
-        finally:
-            job.cancel()
-            if self._jobs.get(visitor) is job:
-                del self._jobs[visitor]
+        prompt = _conversation(history, system or "", text or "")
+        order = Order(model, prompt, options, request.session_hash, fit=True)
+        feed = RunFeed(self._worker)
+        async with aclosing(watch(self._worker, order)) as ticks:
+            async for job, over in ticks:
+                yield feed.lines(job, over)
 
     async def stop(self, request: gr.Request) -> None:
-        if job := self._jobs.get(request.session_hash):
-            job.cancel()
+        self._worker.stop(request.session_hash)
+
+    async def generate(
+        self,
+        prompt: str | list[dict[str, str]],
+        options: dict[str, Any] | None = None,
+        model: str | None = None,
+        request: gr.Request | None = None,
+    ) -> AsyncIterator[dict[str, Any]]:
+        """Answer a prompt. Yields pieces of text with their sources, and last the statistics.
+
+        Args:
+            prompt: Text, or a list of messages with a role and a content.
+            options: Those of Engine.generate, such as max_new_tokens, temperature and compare.
+            model: One of the server's models. By default, its first.
+        """
+        visitor = request.session_hash if request else None
+        order = Order(model or self._worker.models[0], prompt or "", options or {}, visitor)
+        try:
+            async with aclosing(api.messages(self._worker, order)) as messages:
+                async for message in messages:
+                    yield message
+        except InputError as error:
+            raise gr.Error(str(error), print_exception=False) from error
 
 
-def _view(macro: str, follows: bool = True) -> gr.HTML:
+def _conversation(history: Any, system: str, text: str) -> Prompt:
+    """A system prompt in the box replaces the one that the earlier turns had."""
+    earlier = history if isinstance(history, list) else []
+    if system.strip():
+        turns = (m for m in earlier if not (isinstance(m, dict) and m.get("role") == "system"))
+        earlier = [{"role": "system", "content": system}, *turns]
+    return [*earlier, {"role": "user", "content": text}] if earlier and text.strip() else text
+
+
+def _view(html: str, connect: str | None = None, **options: Any) -> gr.HTML:
     """A constant template. What changes arrives as a feed, and is never evaluated."""
-    script = FOLLOW_FEED if follows else None
-    return gr.HTML(html_template=fill("page", macro), js_on_load=script, apply_default_css=False)
+    module = quote((STATIC / "page.js").as_posix())
+    script = connect and FOLLOW_FEED.format(module=module, connect=connect)
+    return gr.HTML(html_template=html, js_on_load=script, apply_default_css=False, **options)
 
 
-def build(worker: Worker, models: list[str]) -> gr.Blocks:
-    examples = tomllib.loads(static.read("examples.toml"))
+def _context() -> list[gr.Textbox]:
+    box: dict[str, Any] = {"lines": 3, "max_lines": 6, "autoscroll": False}
+    about = "Text that the answer should resemble. It changes only the speed."
+    with gr.Accordion("System prompt and prediction", open=False):
+        return [
+            gr.Textbox(label="System prompt", elem_id="system", **box),
+            gr.Textbox(label="Predicted output", info=about, elem_id="prediction", **box),
+        ]
+
+
+def _settings(exit_layer: gr.Radio) -> list[Any]:
+    with gr.Accordion("Settings", open=False):
+        return [
+            gr.Slider(1, MAX_NEW_TOKENS, 256, step=1, precision=0, label="Length in tokens"),
+            gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy."),
+            gr.Number(0, precision=0, label="Seed", info="For temperatures above 0."),
+            gr.CheckboxGroup(
+                [(label, name) for name, label in DRAFTERS.items()],
+                value=list(DRAFTERS),
+                label="Drafters",
+                info="Any that the model lacks are left out.",
+            ),
+            exit_layer.render(),
+            gr.Radio(
+                POLICIES,
+                value=POLICIES[0],
+                label="Reserved tokens",
+                info="A typed `<|im_end|>` is ordinary text, becomes its id, or is an error.",
+                elem_id="reserved",
+            ),
+            gr.Textbox(
+                label="When refusing, still allow",
+                placeholder="Spellings, with spaces between",
+                max_lines=1,
+            ),
+            gr.Checkbox(True, label="Compare with plain decoding"),
+        ]
+
+
+def build(worker: Worker) -> gr.Blocks:
+    examples = static.examples()
     with gr.Blocks(title="DSSD: speculative decoding", analytics_enabled=False) as page:
-        _view("intro", follows=False)
+        _view(fill("page", "intro"))
         with gr.Row():
             with gr.Column(scale=1, min_width=320):
                 prompt = gr.Textbox(
@@ -112,8 +182,11 @@ def build(worker: Worker, models: list[str]) -> gr.Blocks:
                     elem_id="prompt",
                 )
                 with gr.Row():
-                    generate = gr.Button("Generate", variant="primary", scale=2, elem_id="generate")
-                    stop = gr.Button("Stop", min_width=80, elem_id="stop")
+                    generate = gr.Button(
+                        "Generate", variant="primary", min_width=104, elem_id="generate"
+                    )
+                    follow_up = gr.Button("Follow up", min_width=104, elem_id="follow-up")
+                    stop = gr.Button("Stop", scale=0, min_width=70, elem_id="stop")
                 exit_layer = gr.Radio(
                     EXIT_LAYERS,
                     value="auto",
@@ -133,25 +206,22 @@ def build(worker: Worker, models: list[str]) -> gr.Blocks:
                     elem_id="examples",
                     api_visibility="private",
                 )
-                choices = [(Path(name).name, name) for name in models]
+                choices = [(Path(name).name, name) for name in worker.models]
                 model = gr.Dropdown(choices, label="Model", filterable=False, elem_id="model")
-                model_line = _view("model_line")
-                with gr.Accordion("Settings", open=False):
-                    settings = [
-                        gr.Slider(1, 2048, 256, step=1, precision=0, label="Length in tokens"),
-                        gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy."),
-                        gr.Number(0, precision=0, label="Seed", info="For temperatures above 0."),
-                        gr.CheckboxGroup(
-                            [(label, name) for name, label in DRAFTERS.items()],
-                            value=list(DRAFTERS),
-                            label="Drafters",
-                            info="Any that the model lacks are left out.",
-                        ),
-                        exit_layer.render(),
-                        gr.Checkbox(True, label="Compare with plain decoding"),
-                    ]
+                model_line = _view(fill("page", "model_line"), "modelLine(element)")
+                inputs = [
+                    gr.JSON(visible=False),
+                    prompt,
+                    model,
+                    *_context(),
+                    *_settings(exit_layer),
+                ]
             with gr.Column(scale=3, min_width=320):
-                results = _view("results")
+                results = _view(
+                    fill("page", "results", list(examples)),
+                    "results(element, server)",
+                    server_functions=[calls.recorded, calls.open_saved, calls.export],
+                )
 
         events = Events(worker)
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
@@ -159,10 +229,12 @@ def build(worker: Worker, models: list[str]) -> gr.Blocks:
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)
         for start in (generate.click, prompt.submit, picker.load_input_event.then):
-            start(events.generate, [prompt, model, *settings], results, **streamed)
+            start(events.answer, inputs, results, **streamed)
+        follow_up.click(events.answer, inputs, results, js=WITH_HISTORY, **streamed)
         stop.click(events.stop, **streamed)
         page.unload(events.stop)
-    queued: gr.Blocks = page.queue(max_size=256, api_open=False)
+        gr.api(events.generate, api_name="generate", concurrency_limit=None)
+    queued: gr.Blocks = page.queue(max_size=4 * MAX_WAITING, api_open=False)
     return queued
 
 
@@ -176,21 +248,35 @@ def _theme() -> gr.Theme:
     return theme.set(**colours, **dark, block_title_text_weight="600", block_radius="12px")
 
 
+def _worker() -> Worker:
+    budget, seconds = defaults.memory_budget(), defaults.max_seconds()
+    host: Host = Shelf(budget)
+    if zero_gpu := os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true"):
+        from dssd.serving.zero_gpu import ZeroGpu
+
+        host = ZeroGpu(budget, seconds)
+    import torch  # which ZeroGPU must be able to patch first
+
+    return Worker(host, defaults.models(gpu=zero_gpu or torch.cuda.is_available()), seconds)
+
+
 def main() -> None:
     """Serve the page on loopback, unless Gradio's own variables say otherwise."""
     defaults.collect_garbage_rarely()
-    worker, models = Worker(), defaults.models(gpu=torch.cuda.is_available())
-    worker.submit(Job(models[0]))
-    styles = "".join(map(static.read, ("theme.css", "page.css", "results.css")))
-    build(worker, models).launch(
+    worker = _worker()
+    worker.load(worker.models[0])
+    body_limit = Middleware(RequestBodyLimitMiddleware, max_body_size=3 * MAX_BYTES // 2)
+    build(worker).launch(
         theme=_theme(),
-        head=f"<style>{styles}</style>",  # as `css`, Gradio would drop the container queries
-        allowed_paths=[str(script) for script in STATIC.glob("*.js")],
-        footer_links=[],
+        head=f"<style>{static.styles()}</style>",  # as `css`, Gradio would drop container queries
+        allowed_paths=[str(STATIC / name) for name in static.names(".js")],
+        app_kwargs={"middleware": [body_limit]},
+        footer_links=["api"],
         ssr_mode=False,
         enable_monitoring=False,
         run_history=False,
-        max_file_size=1,  # the page takes no uploads
+        max_threads=4 * MAX_WAITING,  # Gradio runs no more events than this, though ours need none
+        max_file_size=1,  # saved runs come as calls, so nothing is written to disk
     )
 
 

@@ -6,10 +6,37 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
+import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
+
+# Notes the click, the first and last frames that add to the answer, and the tokens between those.
+STOPWATCH = """(button) => {
+    window.stopwatch?.disconnect();
+    const seen = (window.seen = { first: 0, last: 0, tokens: 0 });
+    let start;
+    const press = () => (start = performance.now());
+    document.querySelector(button).addEventListener("click", press, true);
+    window.stopwatch = new MutationObserver((changes) => {
+        const added = changes.filter(({ target }) => target.matches(".dssd-text"))
+            .flatMap(({ addedNodes }) => [...addedNodes])
+            .flatMap((round) => [...round.querySelectorAll(".tok")]);
+        if (!added.length) return;
+        seen.last = (performance.now() - start) / 1000;
+        if (seen.first) seen.tokens += added.length;
+        seen.first ||= seen.last;
+    });
+    stopwatch.observe(document.querySelector(".results"), { childList: true, subtree: true });
+}"""
+
+
+class Seen(NamedTuple):
+    first: float  # seconds after the click
+    last: float
+    tokens: int
 
 
 @contextmanager
@@ -24,12 +51,14 @@ def chromium() -> Iterator[Browser]:
 
 
 @contextmanager
-def demo(model: str) -> Iterator[str]:
+def demo(
+    model: str, command: Sequence[str] = ("-m", "dssd", "demo"), settings: Mapping[str, str] = {}
+) -> Iterator[str]:
     """Run `dssd demo` on a free port, and give its address once it listens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    settings = {"DSSD_MODEL": model, "GRADIO_SERVER_PORT": str(port)}
-    server = subprocess.Popen([sys.executable, "-m", "dssd", "demo"], env=os.environ | settings)
+    variables = {**os.environ, "DSSD_MODEL": model, "GRADIO_SERVER_PORT": str(port), **settings}
+    server = psutil.Popen([sys.executable, *command], env=variables)
     try:
         while True:
             try:
@@ -41,8 +70,18 @@ def demo(model: str) -> Iterator[str]:
                 time.sleep(0.05)
         yield f"http://127.0.0.1:{port}"
     finally:
-        server.kill()
+        for process in (*server.children(recursive=True), server) if server.poll() is None else ():
+            process.kill()
         server.wait()
+
+
+def open_settings(browser: Browser, address: str) -> Page:
+    """A page whose model is ready."""
+    page = browser.new_page()
+    page.goto(address)
+    page.wait_for_selector(".model-line .ready", timeout=300_000)
+    page.get_by_role("button", name="Settings").click()
+    return page
 
 
 def set_length(page: Page, tokens: int) -> None:
@@ -55,6 +94,22 @@ def set_length(page: Page, tokens: int) -> None:
     raise RuntimeError("The page does not keep the length.")
 
 
-def ask(page: Page, prompt: str) -> None:
+def ask(page: Page, prompt: str, button: str = "#generate") -> None:
     page.locator("#prompt textarea").fill(prompt)
-    page.click("#generate")
+    page.click(button)
+
+
+def finish(page: Page, runs: int = 1) -> None:
+    """Wait until the visitor has so many finished runs. Polling seldom leaves the cores free."""
+    listed = f"document.querySelectorAll('.run-list li').length >= {runs}"
+    page.wait_for_function(listed, polling=100, timeout=600_000)
+
+
+def timed_ask(page: Page, prompt: str, button: str = "#generate") -> Seen:
+    runs = page.locator(".run-list li").count()
+    page.locator("#prompt textarea").fill(prompt)
+    page.evaluate(STOPWATCH, button)
+    page.wait_for_timeout(400)  # for the typing to be drawn
+    page.click(button)
+    finish(page, runs + 1)
+    return Seen(**page.evaluate("seen"))

@@ -105,7 +105,7 @@ def _rounds(engine: Engine, ids: list[int], step: float, tau: float | None) -> I
         def round_() -> None:
             outcome = next_round(runner, planner, greedy, text, room=NODES)
             text.extend(outcome.ids)
-            rows.append(1 + len(outcome.drafted))
+            rows.append(len(outcome.tree.nodes))
 
         before, seconds = gpu.round_trips if gpu else 0, median_seconds(round_)
     cost = f"{seconds / step:.2f}x, with {statistics.median(rows):.0f} rows"

@@ -16,7 +16,6 @@ from dssd.drafters.kit import Kit
 from dssd.drafters.panel import Panel
 from dssd.drafters.planner import Planner
 from dssd.drafters.protocol import Drafter
-from dssd.kernels.layout import MAX_PATH
 from dssd.model.runner import chunks
 from dssd.sampling import Sampler
 from dssd.text.prompt_file import read_prompts
@@ -36,7 +35,7 @@ class Forced(Planner):
 
     def plan(self, root: Node, prefix: int, max_depth: int) -> Tree:
         self.panel.ask(self.panel.accounts[-1], [root])
-        return Tree(self._grow(root, [0.0] * NODES, 0.0, min(max_depth, MAX_PATH - 1)), prefix)
+        return Tree(self._grow(root, [0.0] * NODES, 0.0, max_depth), prefix)
 
 
 def tau(model: str, file: str) -> float:

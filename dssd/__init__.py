@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from dssd.engine import Engine as Engine
     from dssd.errors import InputError as InputError
     from dssd.generation import Generation as Generation
-    from dssd.generation import Round as Round
+    from dssd.records import Round as Round
+    from dssd.saved import open_run as open_run
+    from dssd.saved import save_run as save_run
     from dssd.text.detokenizer import Detokenizer as Detokenizer
 
 _MODULES = {
@@ -22,7 +24,9 @@ _MODULES = {
     "Engine": "engine",
     "Generation": "generation",
     "InputError": "errors",
-    "Round": "generation",
+    "Round": "records",
+    "open_run": "saved",
+    "save_run": "saved",
 }
 __all__ = list(_MODULES)
 

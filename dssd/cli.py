@@ -11,6 +11,7 @@ from typing import Any
 
 from dssd import defaults
 from dssd.errors import InputError
+from dssd.files import check_writable, write_atomically
 
 LOADING = ("device", "draft_model", "pack", "max_context")
 
@@ -43,18 +44,38 @@ def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: vars(args)[name] for name in names if name in args}
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser().resolve()
+
+
+def _check_outputs(args: argparse.Namespace, *names: str) -> None:
+    """Before any work, and so that no file is written over an input or another output."""
+    taken = [*map(_path, _given(args, ("prompts", "prediction_file")).values())]
+    for name, path in _given(args, names).items():
+        if path.is_dir() or path in taken:
+            raise InputError(f"--{name} needs a file of its own, not {path}.")
+        check_writable(path.parent)
+        taken.append(path)
+
+
 def _generate(args: argparse.Namespace) -> None:
     prompt: Any = _read_prompt(args.prompt)
     if "prediction_file" in args:
         args.prediction = _read_text(args.prediction_file, "prediction")
+    args.compare = args.compare or "html" in args  # a replay needs both runs
+
+    _check_outputs(args, "html", "save")
 
     from rich.console import Console
 
-    from dssd import Engine, terminal
+    from dssd import Engine, save_run, terminal
     from dssd.options import Options
+    from render import run_html
     from render.sources import describe
 
     options = _given(args, Options.names())
+    if "allow_reserved" in args:
+        options["reserved"] = args.allow_reserved
     if args.system is not None:
         prompt = [{"role": "system", "content": args.system}, {"role": "user", "content": prompt}]
     with terminal.progress_bars(keep=False) as progress:
@@ -66,6 +87,14 @@ def _generate(args: argparse.Namespace) -> None:
     print()
 
     run, err = stream.generation, Console(stderr=True)
+    if run and run.inputs.dropped:
+        print(
+            f"The tokenizer dropped {run.inputs.dropped[:40]!r} from the prompt.", file=sys.stderr
+        )
+    if run and "save" in args:
+        save_run(run, args.save)
+    if run and "html" in args:
+        write_atomically(args.html, run_html(run).encode())
     if run and (err.is_terminal or args.compare):
         labels = {source: describe(source, run.exit_layer).label for source in run.possible_sources}
         err.print("", terminal.summary(run, labels), sep="\n", soft_wrap=True)
@@ -78,17 +107,16 @@ def _bench(args: argparse.Namespace) -> None:
     from dssd.bench.records import Plan
     from dssd.bench.run import run_benchmark
     from dssd.bench.tables import tables
-    from dssd.files import check_writable, write_atomically
+    from render.views import report_html
 
-    if "json" in args:
-        if args.json.is_dir() or ("prompts" in args and Path(args.prompts).resolve() == args.json):
-            raise InputError(f"--json needs a file of its own, not {args.json}.")
-        check_writable(args.json.parent)
+    _check_outputs(args, "json", "html")
     plan = Plan(**_given(args, (f.name for f in fields(Plan))), loading=_given(args, LOADING))
     with terminal.progress_bars(keep=True) as progress:
         report = run_benchmark(plan, progress)
     if "json" in args:
         write_atomically(args.json, f"{json.dumps(report, indent=2)}\n".encode())
+    if "html" in args:
+        write_atomically(args.html, report_html(report).encode())
     console = Console(width=None if sys.stdout.isatty() else 120)
     for part in tables(report):
         console.print(part)
@@ -110,6 +138,17 @@ def _train(args: argparse.Namespace) -> None:
     if pack.user_prompts:
         print("It holds text from your prompts. Share it only where you would share them.")
     print("Pass that folder as --pack." if "out" in args else "The model will use it from now on.")
+
+
+def _deploy(args: argparse.Namespace) -> None:
+    from dssd import deploy
+
+    deploy.check_name(args.space)
+    if args.dry_run:
+        deploy.write_space(args.dry_run)
+        print(f"Wrote the files of {args.space} to {args.dry_run}")
+    else:
+        print(f"Deployed to {deploy.deploy(args.space, args.hardware, args.private, args.update)}")
 
 
 def _names(text: str) -> list[str]:
@@ -155,6 +194,25 @@ def _parser() -> argparse.ArgumentParser:
         "--exit-layer", type=_exit_layer, metavar="N", help="where the head leaves the model (auto)"
     )
     add("--compare", action="store_true", help="also time plain decoding, and compare the ids")
+    add(
+        "--html",
+        type=_path,
+        metavar="FILE",
+        help="also write the replay and inspector; implies --compare",
+    )
+    add("--save", type=_path, metavar="FILE", help="also save the run as JSON, for the page")
+    add = generate.add_mutually_exclusive_group().add_argument
+    add(
+        "--reserved",
+        choices=("ignore", "allow", "refuse"),
+        help="what a typed <|im_end|> means (ignore)",
+    )
+    add(
+        "--allow-reserved",
+        action="append",
+        metavar="TOKEN",
+        help="allow this one and refuse others; may be repeated",
+    )
     add = generate.add_mutually_exclusive_group().add_argument
     add("--prediction", metavar="TEXT", help="what you expect the answer to resemble")
     add("--prediction-file", metavar="FILE", help="the same, from a file")
@@ -170,7 +228,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", type=_names, metavar="LIST", help="of those, keep these, as in no-head,llama*")
     add("--transformers-count", type=int, metavar="N", help="it is slow: give it only N prompts")
     add("--assistant", metavar="MODEL", help="transformers' assistant (the draft model)")
-    add("--json", type=lambda x: Path(x).resolve(), metavar="FILE", help="also save the figures")
+    add("--json", type=_path, metavar="FILE", help="also save the figures")
+    add("--html", type=_path, metavar="FILE", help="also write a report with charts")
 
     for command in (generate, bench):
         add = command.add_argument
@@ -191,6 +250,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--draft-model", metavar="MODEL", help="a smaller model that will draft beside the pack")
     add("--start-from", metavar="MODEL", help="begin with the head in this model's pack")
     add("--keep-corpus", action="store_true", help="keep the text, to train again with it")
+
+    deploy = commands.add_parser("deploy", help="put the page on a Hugging Face Space")
+    deploy.set_defaults(run=_deploy)
+    add = deploy.add_argument
+    add("space", metavar="USER/SPACE")
+    add("--hardware", metavar="NAME", help="for a new Space: zero, or the Hub's name, as in l4x1")
+    add("--private", action="store_true", help="for a new Space")
+    add("--update", action="store_true", help="write over the files of a Space that exists")
+    add("--dry-run", type=_path, metavar="DIR", help="write the files to this folder instead")
 
     for command in (generate, bench, train):
         command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dssd.drafters.planner import Planner
+from dssd.drafters.protocol import Draft
 from dssd.model.runner import Runner
 from dssd.sampling import Sampler
-from dssd.tree import Node
+from dssd.tree import Node, Tree
 
 
 @dataclass(frozen=True)
 class Outcome:
     ids: tuple[int, ...]
     sources: tuple[str, ...]
-    drafted: tuple[str, ...] = ()  # the source of every draft in the tree
+    tree: Tree
+    candidates: Sequence[Sequence[Draft]] = ()  # the head's, for each id
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
 
@@ -25,7 +27,9 @@ def first_round(runner: Runner, planner: Planner, sampler: Sampler, prompt: list
     start = time.perf_counter()
     planner.panel.start(prompt, sampler, token)
     runner.model.kernels.synchronize()
-    return Outcome((token,), ("model",), draft_seconds=time.perf_counter() - start)
+    return Outcome(
+        (token,), ("model",), Tree([], len(prompt)), draft_seconds=time.perf_counter() - start
+    )
 
 
 def warm_up(runner: Runner, planner: Planner) -> None:
@@ -46,14 +50,16 @@ def next_round(
     verified = time.perf_counter()
     path, last = tree.accept(picks)
 
-    ids = (*path[-1].path, last)
+    ids, candidates = (*path[-1].path, last), planner.panel.candidates(path)
     runner.keep([tree.slot(node) for node in path])
+    kept = time.perf_counter()
     planner.costs.note(len(tree.nodes), tree.prefix, verified - drafted)
-    planner.commit(path, ids, time.perf_counter() - start)
+    planner.commit(path, ids, kept - start)
     return Outcome(
         ids,
         sources=(*(node.source for node in path[1:]), "model"),
-        drafted=tuple(node.source for node in tree.nodes[1:]),
-        draft_seconds=drafted - start,
+        tree=tree,
+        candidates=candidates,
+        draft_seconds=drafted - start + time.perf_counter() - kept,
         verify_seconds=verified - drafted,
     )

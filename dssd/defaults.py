@@ -2,17 +2,42 @@
 
 import gc
 import os
+from contextlib import suppress
+
+from dssd.errors import check_number
 
 SHIPPED_MODELS = tuple(
     f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M", "1.7B")
 )
 SMALLEST_MODEL, LARGEST_MODEL = SHIPPED_MODELS[1:]
+MAX_SECONDS = 600.0  # of one visitor's job
 
 
 def models(gpu: bool = False) -> list[str]:
-    """The first is the default: DSSD_MODEL, if that is set."""
-    first = os.environ.get("DSSD_MODEL"), LARGEST_MODEL if gpu else None
-    return list(dict.fromkeys(filter(None, (*first, *SHIPPED_MODELS))))
+    """The first is the default. DSSD_MODEL picks it, and DSSD_MODELS replaces the shipped ones."""
+    listed = [name.strip() for name in os.environ.get("DSSD_MODELS", "").split(",") if name.strip()]
+    offered = listed or [LARGEST_MODEL if gpu else "", *SHIPPED_MODELS]
+    return list(dict.fromkeys(filter(None, (os.environ.get("DSSD_MODEL"), *offered))))
+
+
+def memory_budget() -> int | None:
+    """Bytes for all loaded models, if the operator has set that."""
+    gigabytes = _number("DSSD_MEMORY_GB")
+    return None if gigabytes is None else int(1e9 * gigabytes)
+
+
+def max_seconds() -> float:
+    return _number("DSSD_MAX_SECONDS") or MAX_SECONDS
+
+
+def _number(variable: str) -> float | None:
+    value: str | float = os.environ.get(variable, "")
+    if value == "":
+        return None
+    with suppress(ValueError):
+        value = float(value)
+    check_number(variable, value, float, least=0.001)
+    return float(value)
 
 
 def collect_garbage_rarely() -> None:

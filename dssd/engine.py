@@ -1,14 +1,16 @@
 """The public face of the engine: load a model, then stream or generate."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from dssd.decode import warm_up
-from dssd.drafters.costs import measure_costs
+from dssd.drafters.costs import measure_costs, remembered_costs
 from dssd.drafters.draft import check_tokenizers
 from dssd.drafters.head import fastest_exit
 from dssd.drafters.kit import SOURCES, Kit
@@ -17,15 +19,17 @@ from dssd.drafters.planner import Planner
 from dssd.drafters.protocol import Drafter
 from dssd.errors import InputError, check_number
 from dssd.generation import Generation
-from dssd.kernels import choose_kernels, enough_gpu_memory
+from dssd.kernels import choose_kernels, describe, enough_gpu_memory
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner
-from dssd.model.transformer import Model
+from dssd.model.transformer import Model, check_memory, weight_bytes
 from dssd.options import Options, as_list
 from dssd.pack import Pack, find_pack
 from dssd.progress import Progress, silent
+from dssd.records import Inputs
 from dssd.stream import Request, Stream
-from dssd.text.prompt import Prompt, PromptEncoder
+from dssd.text.prompt import Prompt, PromptEncoder, as_messages
+from dssd.text.speller import Speller
 
 CACHE_SHARE = 0.5  # of free memory, when the caller does not choose a context
 PREPARING = "Preparing the kernels (about 25 s, the first time)"
@@ -39,19 +43,30 @@ class Engine:
         draft_model: Model | None = None,
         max_context: int | None = None,
         progress: Progress = silent,
+        cache_bytes: float = math.inf,
+        remember_costs: bool = False,
     ) -> None:
         self.model, self.pack, self.draft_model = model, pack, draft_model
         self.tokenizer = model.checkpoint.tokenizer
         self.exit_layers = tuple(sorted(pack.exits)) if pack else ()
         self.exit_layer = fastest_exit(pack, model.depth) if pack else None
-        self.max_context = self._fit_context(max_context)
-        self._encoder = PromptEncoder(self.tokenizer)
+        self._slot_bytes = sum(each.bytes_per_slot for each in (model, draft_model) if each)
+        self.max_context = self._fit_context(max_context, cache_bytes)
+        self._encoder = PromptEncoder(self.tokenizer, self.max_context)
+        self.reserved = tuple(self._encoder.reserved.aliases)
+        self._speller = Speller(self.tokenizer, frozenset(self.reserved))
         self._kit = Kit(model, pack, draft_model, self.max_context)
         self.drafters = self._kit.names
+        self.setup = replace(
+            describe(model.kernels),
+            model=model.checkpoint.label,
+            drafters=self.drafters,
+            draft_model=draft_model.checkpoint.label if draft_model else None,
+        )
 
         progress(PREPARING, 0)
         with self._kit.lease(self.drafters, self.exit_layer) as (runner, drafters):
-            self.costs = measure_costs(runner)
+            self.costs = remembered_costs(runner) if remember_costs else measure_costs(runner)
             warm_up(runner, Planner(self._panel(drafters), self.costs, pinned=drafters))
         progress(PREPARING, 1)
 
@@ -66,22 +81,35 @@ class Engine:
         draft_model: str | os.PathLike[str] | Literal[False] | None = None,
         pack: str | os.PathLike[str] | None = None,
         max_context: int | None = None,
+        max_memory: int | None = None,
+        remember_costs: bool = False,
         progress: Progress = silent,
     ) -> "Engine":
         """Load a Hub id or a folder, with the pack that was made for it if there is one."""
         if max_context is not None:
             check_number("max_context", max_context, int, least=2)
+        if max_memory is not None:
+            check_number("max_memory", max_memory, int, least=1)
         chosen = choose_kernels(device, kernels)
         checkpoint = Checkpoint(model, progress)
         small = Checkpoint(draft_model, progress) if draft_model else None
         if small:
             check_tokenizers(checkpoint, small)  # before any weights are fetched
+        free = min(chosen.free_memory(), max_memory or math.inf)
+        check_memory(free, checkpoint, small)
         found = find_pack(checkpoint, pack)
         if draft_model is None and found and found.draft_model:
             check_tokenizers(checkpoint, small := Checkpoint(found.draft_model, progress))
+        spare = free - check_memory(free, checkpoint, small)
         large = Model(checkpoint, chosen, progress)
         draft = Model(small, chosen, progress, quantized=True) if small else None
-        return cls(large, found, draft, max_context, progress)
+        return cls(large, found, draft, max_context, progress, spare, remember_costs)
+
+    @property
+    def memory(self) -> int:
+        """About the bytes that its weights and a full cache take."""
+        draft = self.draft_model.checkpoint if self.draft_model else None
+        return weight_bytes(self.model.checkpoint, draft) + self.max_context * self._slot_bytes
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Answer a prompt. docs/python.md lists the options."""
@@ -100,8 +128,22 @@ class Engine:
             for drafter in drafters
             for source in (SOURCES[drafter] if isinstance(drafter, str) else drafter.sources)
         ]
+        ids, prediction = self._encode(prompt, asked), self._encode_prediction(asked)
+        messages = tuple((message["role"], message["content"]) for message in as_messages(prompt))
+        settings = {
+            **vars(sampler),
+            "max_new_tokens": int(asked.max_new_tokens),
+            "stop": asked.stops,
+        }
+        inputs = Inputs(
+            messages,
+            tuple(map(self._speller.token, ids)),
+            tuple(map(self._speller.token, prediction)),
+            self._speller.dropped("".join(content for _, content in messages)),
+            tuple(settings.items()),
+        )
         request = Request(
-            self._encode(prompt, asked),
+            ids,
             asked.max_new_tokens,
             self.max_context,
             sampler,
@@ -109,21 +151,19 @@ class Engine:
             bool(asked.compare),
             possible_sources=tuple(dict.fromkeys([*sources, "model"])),
             exit_layer=exit_layer if "head" in drafters else None,
+            inputs=inputs,
+            setup=replace(self.setup, pass_seconds=tuple(self.costs.by_rows(len(ids)))),
         )
         # What the caller singles out is there to be studied, so it runs even when it does not pay.
         pinned = drafters if len(drafters) == 1 else ["head"] * (asked.exit_layer != "auto")
-        lease = partial(self._lease, drafters, pinned, exit_layer, self._encode_prediction(asked))
-        return Stream(request, lease, self.costs)
+        reuse = ids if asked.reuse_cache else ()
+        lease = partial(self._lease, drafters, pinned, exit_layer, prediction, reuse)
+        return Stream(request, lease, self.costs, self._speller)
 
     def _encode(self, prompt: Prompt, asked: Options) -> list[int]:
-        ids = self._encoder.encode(prompt, asked.chat_template_kwargs)
+        ids = self._encoder.encode(prompt, asked.chat_template_kwargs, asked.reserved)
         if not ids:
             raise InputError("The model's tokenizer makes no tokens of this prompt.")
-        if len(ids) >= self.max_context:
-            raise InputError(
-                f"The prompt has {len(ids):,} tokens, and the context of {self.max_context:,} "
-                "must hold both it and the answer."
-            )
         if max(ids) >= self.model.vocab:
             raise InputError(f"The prompt has the token {max(ids)}, which the model lacks.")
         return ids
@@ -162,11 +202,9 @@ class Engine:
                 chosen.append(drafter)
         return chosen
 
-    def _fit_context(self, asked: int | None) -> int:
+    def _fit_context(self, asked: int | None, cache_bytes: float) -> int:
         trained: int = self.model.checkpoint.config.max_position_embeddings
-        fits = self.model.kernels.free_memory() // sum(
-            model.bytes_per_slot for model in (self.model, self.draft_model) if model
-        )
+        fits = int(min(self.model.kernels.free_memory(), cache_bytes) // self._slot_bytes)
         if asked is None:
             return min(trained, int(CACHE_SHARE * fits))
         if asked > min(trained, fits):
@@ -181,8 +219,9 @@ class Engine:
         pinned: Sequence[str | Drafter],
         exit_layer: int | None,
         prediction: Sequence[int],
+        reuse: Sequence[int],
     ) -> Iterator[tuple[Runner, Planner]]:
-        lease = self._kit.lease(chosen, exit_layer, prediction)
+        lease = self._kit.lease(chosen, exit_layer, prediction, reuse)
         with enough_gpu_memory("answer this request"), lease as (runner, drafters):
             always = [built for name, built in zip(chosen, drafters, strict=True) if name in pinned]
             yield runner, Planner(self._panel(drafters), self.costs, always)

@@ -1,30 +1,23 @@
 """The record of a run. It stores counts and times, and every rate is derived here."""
 
+import operator
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Literal
 
-Piece = tuple[str, str]  # text, source
+from dssd.records import Inputs, Piece, Round, Setup
+
 Timeline = list[tuple[float, str, str]]  # seconds since the first token, text, source
 FinishReason = Literal["stop", "length", "context"]
 
 DRIFT = 1.2  # the machine's speed may differ by this factor between two runs without a warning
 
 
-@dataclass(frozen=True)
-class Round:
-    """What one pass added. A run's first round is the prefill, which adds one token."""
-
-    ids: tuple[int, ...]
-    sources: tuple[str, ...]
-    pieces: tuple[Piece, ...]
-    seconds: float  # the engine's time for the whole round, without any wait for the consumer
-    plain: bool = False  # it belongs to the autoregressive run of a comparison
-    drafted: tuple[str, ...] = ()  # the source of every draft that the pass checked
-    draft_seconds: float = 0.0
-    verify_seconds: float = 0.0
-    usual_seconds: float = 0.0  # what such a pass took when the engine was loaded
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Of the start that two texts have in common."""
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 @dataclass(frozen=True)
@@ -36,6 +29,10 @@ class Generation:
     exit_layer: int | None = None
     seed: int | None = None  # None for greedy decoding
     ar: "Generation | None" = None  # the autoregressive run, if one was made
+    reused_tokens: int = 0  # of the prompt, which were still cached
+    logit_gap: float | None = None  # between the two runs' tokens, where they first differ
+    inputs: Inputs = field(default_factory=Inputs)
+    setup: Setup = field(default_factory=Setup)
 
     @property
     def ids(self) -> list[int]:
@@ -67,13 +64,15 @@ class Generation:
             "verify_seconds": sum(round_.verify_seconds for round_ in passes),
             "drafted": dict(Counter(source for round_ in passes for source in round_.drafted)),
             "by_source": dict(Counter(self.sources)),
+            "reused_tokens": self.reused_tokens,
         }
 
     @property
     def decode_tokens_per_s(self) -> float:
         """Tokens after the first, over the time from the first to the last. 0 if there are none."""
         stats = self.stats
-        return float((stats["tokens"] - 1) / stats["decode_seconds"]) if stats["passes"] else 0.0
+        seconds = stats["decode_seconds"]
+        return float((stats["tokens"] - 1) / seconds) if seconds else 0.0
 
     @property
     def speedup(self) -> float | None:
@@ -81,6 +80,22 @@ class Generation:
         if self.ar is None or not self.ar.decode_tokens_per_s:
             return None
         return self.decode_tokens_per_s / self.ar.decode_tokens_per_s
+
+    @property
+    def end_to_end_speedup(self) -> float | None:
+        """With the prefill, and the drafters' work on the prompt."""
+        if self.ar is None or not (self.seconds and self.ar.seconds):
+            return None
+        return len(self.ids) / self.seconds / (len(self.ar.ids) / self.ar.seconds)
+
+    @property
+    def seconds(self) -> float:
+        return sum(round_.seconds for round_ in self.rounds)
+
+    @property
+    def first_difference(self) -> int | None:
+        """The index of the first token at which the two runs differ."""
+        return None if self.ar is None or self.identical else shared_length(self.ids, self.ar.ids)
 
     @property
     def identical(self) -> bool | None:

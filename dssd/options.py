@@ -8,6 +8,9 @@ from typing import Any
 from dssd.drafters.protocol import Drafter
 from dssd.errors import InputError, check_number
 from dssd.sampling import Sampler
+from dssd.text.reserved import Policy
+
+MAX_STOPS, LONGEST_STOP = 256, 1000
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Options:
     exit_layer: int | str = "auto"
     drafters: str | Sequence[str | Drafter] | None = None
     compare: bool = False
+    reserved: Policy = "ignore"
+    reuse_cache: bool = True
 
     @staticmethod
     def names() -> list[str]:
@@ -39,6 +44,13 @@ class Options:
         check_number("max_new_tokens", options.max_new_tokens, int, least=1)
         if not all(isinstance(stop, str) and stop for stop in options.stops):
             raise InputError(f"stop must hold strings that are not empty, not {options.stop!r}.")
+        if len(options.stops) > MAX_STOPS or any(len(s) > LONGEST_STOP for s in options.stops):
+            raise InputError(
+                f"stop takes up to {MAX_STOPS} strings of {LONGEST_STOP:,} characters."
+            )
+        for name in ("compare", "reuse_cache"):
+            if vars(options)[name] not in (True, False, None):
+                raise InputError(f"{name} must be True or False, not {vars(options)[name]!r}.")
         if not isinstance(options.chat_template_kwargs, Mapping | None):
             raise InputError("chat_template_kwargs must be a mapping.")
         if not isinstance(options.prediction, str | None):

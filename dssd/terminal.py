@@ -10,8 +10,9 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
-from dssd.generation import Generation, Piece
+from dssd.generation import Generation
 from dssd.progress import Progress
+from dssd.records import Piece
 
 STYLES = {
     "copy": Style(color="cyan"),

@@ -30,6 +30,9 @@ class Tree:
         self.nodes, self.prefix = nodes, prefix
         self._rows = {node: row for row, node in enumerate(nodes)}
 
+    def row(self, node: Node | None) -> int:
+        return self._rows[node] if node else 0
+
     def slot(self, node: Node) -> int:
         return self.prefix + self._rows[node]
 

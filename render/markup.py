@@ -1,12 +1,16 @@
 """Fills in the templates. They escape every value, so text stays text."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dssd.generation import Generation, Piece, Timeline
+from dssd.generation import Generation, Timeline
+from dssd.records import Piece
+from dssd.saved import MAX_BYTES
+from render import charts, figures
+from render.findings import findings
 from render.sources import SOURCES, describe
 
 _templates = Environment(
@@ -17,7 +21,14 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals["describe"] = describe
+_HELPERS: tuple[Callable[..., Any], ...] = (
+    *(describe, findings, charts.axis, charts.blocks, charts.chosen_sizes),
+    *(figures.readable, figures.raw, figures.ratio, figures.work_by_source),
+    *(figures.acceptance_by_depth, figures.tokens_per_round),
+)
+_templates.globals.update({helper.__name__: helper for helper in _HELPERS})
+_templates.globals.update(TERMS=figures.TERMS, UNKNOWN=figures.UNKNOWN, MAX_BYTES=MAX_BYTES)
+_templates.filters["visible"] = lambda each: each if each.isprintable() else f"U+{ord(each):04X}"
 
 
 def fill(template: str, macro: str, *values: Any) -> str:

@@ -16,6 +16,12 @@ def _head(exit_layer: int) -> Source:
     return Source(f"Exit head (layer {exit_layer})", tooltip)
 
 
+DRAFTERS = {
+    "copy": "Copy from context",
+    "head": "Exit head",
+    "phrase": "Common phrases",
+    "draft": "Draft model",
+}
 SOURCES = {
     "copy": Source(
         "Copied from context", "Found by n-gram lookup in the text so far or the prediction"

@@ -8,15 +8,16 @@ class Lane {
   constructor(element, timeline) {
     this.element = element;
     this.text = element.querySelector(".text");
-    this.tokens = [...this.text.children];
+    this.tokens = [...this.text.querySelectorAll(".tok")];
     this.times = timeline.map(([time]) => time);
     this.end = this.times.at(-1) ?? 0;
     this.shown = this.tokens.length;
     this.text.scrollTop = this.text.scrollHeight;
   }
 
-  show(time) {
+  show(time, slow) {
     followingEnd(this.text, () => {
+      this.drafts?.show(time, slow);
       while (this.shown < this.tokens.length && this.times[this.shown] <= time) {
         this.tokens[this.shown++].hidden = false;
       }
@@ -33,7 +34,28 @@ class Lane {
   }
 }
 
-export function startReplay(player, timelines) {
+/** Marks the drafts of the round that is being verified, and the verdict of the one before. */
+class Drafts {
+  constructor(lane, rounds) {
+    this.spans = lane.text.children;
+    this.rounds = rounds;
+    this.done = rounds.length;
+  }
+
+  show(time, slow) {
+    const { spans, rounds } = this;
+    for (const span of [spans[this.done - 1], spans[this.done]]) span?.classList.remove("judged", "pending");
+    while (rounds[this.done]?.end <= time) spans[this.done++].classList.remove("ahead");
+    while (rounds[this.done - 1]?.end > time) spans[--this.done].classList.add("ahead");
+    const round = rounds[this.done];
+    if (!slow || !round) return;
+    // Drafting is brief, so the verdict stays for the first third of the next round.
+    const judging = time < round.start + Math.max(round.draft_seconds, round.seconds / 3);
+    spans[this.done - judging]?.classList.add(judging ? "judged" : "pending");
+  }
+}
+
+export function startReplay(player, timelines, { rounds }, openRound) {
   const [play, scrub, pace, clock] = [".play", ".scrub", ".pace", ".clock"].map((selector) =>
     player.querySelector(selector),
   );
@@ -41,12 +63,20 @@ export function startReplay(player, timelines) {
     (lane) => new Lane(lane, timelines[lane.dataset.lane]),
   );
   const end = Math.max(...lanes.map((lane) => lane.end));
+  lanes[0].drafts = new Drafts(lanes[0], rounds);
+  const [timeline, strips, playhead] = [".timeline", ".strips", ".playhead"].map((selector) =>
+    player.querySelector(selector),
+  );
   let now = end;
   let frame = null;
 
-  function seek(time) {
+  function seek(time, follow = true) {
     now = Math.min(time, end);
-    for (const lane of lanes) lane.show(now);
+    const x = (end ? now / end : 1) * strips.offsetWidth;
+    const hidden = x < timeline.scrollLeft || x > timeline.scrollLeft + timeline.clientWidth;
+    if (hidden && follow) timeline.scrollLeft = x - timeline.clientWidth / 4;
+    playhead.style.transform = `translateX(${x}px)`;
+    for (const lane of lanes) lane.show(now, pace.value < 1);
     scrub.value = end ? (now / end) * scrub.max : scrub.max;
     clock.textContent = seconds(now);
     scrub.setAttribute("aria-valuetext", clock.textContent);
@@ -77,5 +107,13 @@ export function startReplay(player, timelines) {
     pause();
     seek((scrub.value / scrub.max) * end);
   });
-  seek(end);
+  pace.addEventListener("change", () => seek(now));
+  strips.addEventListener("click", ({ clientX }) => {
+    const { left, width } = strips.getBoundingClientRect();
+    pause();
+    seek(((clientX - left) / width) * end);
+    const number = rounds.findIndex((round) => round.end > now);
+    if (number >= 0) openRound(number);
+  });
+  seek(end, false);
 }

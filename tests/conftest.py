@@ -6,6 +6,7 @@ from hypothesis import settings
 from dssd import Engine
 from dssd.drafters.costs import PassCosts
 from dssd.training.train import train
+from examples import word_level_model
 from tests.tiny import save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -33,6 +34,12 @@ def load():
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def items(tmp_path_factory):
+    """The worked example's model."""
+    return word_level_model.build(tmp_path_factory.mktemp("items"))
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,10 @@ import sys
 import pytest
 from rich.console import Console
 
+from dssd import open_run
 from dssd.cli import main
 from dssd.terminal import write_pieces
+from render import run_html
 
 
 def test_a_pipe_gets_the_plain_text_and_figures_go_to_standard_error(engine, folder, capsysbinary):
@@ -49,3 +51,19 @@ def test_train_reports_progress_and_where_the_pack_is(folder, tmp_path, capsys):
 def test_help_and_render_need_neither_torch_nor_gradio():
     code = "import sys, dssd.cli, render; assert not {'torch', 'gradio'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_run_is_saved_and_exported_but_never_over_its_input(folder, tmp_path, capsys):
+    start, saved = ["generate", "one two", "-m", str(folder), "-n", "9"], tmp_path / "run.json"
+    assert main([*start, "--save", str(saved), "--html", str(tmp_path / "run.html")]) == 0
+    assert (tmp_path / "run.html").read_text("utf-8") == run_html(open_run(saved))
+    assert main([*start, "--prediction-file", str(saved), "--html", str(saved)]) == 2
+    assert open_run(saved).identical
+
+
+def test_reserved_tokens_may_be_refused_or_allowed_one_by_one(folder, capsys):
+    start = ["generate", "a<s>b<|im_end|>", "-m", str(folder), "-n", "1"]
+    assert main([*start, "--reserved", "refuse"]) == main([*start, "--allow-reserved", "<s>"]) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.endswith("<s> at offset 1.")
+    assert second.endswith("<|im_end|> at offset 5.")

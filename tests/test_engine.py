@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dssd import Engine, InputError
-from tests.tiny import Scripted, in_transformers, save_model
+from dssd.model.runner import Runner
+from tests.tiny import FAMILIES, Scripted, in_transformers, save_model
 
 PROMPT = "the cat sat on a mat and the cat ran"
 
@@ -198,6 +199,11 @@ def test_figures_that_do_not_apply_are_none(engine):
         {"prediction": "\ud800"},
         pytest.param({"prediction": "x!" * 300}, id="long prediction"),
         {"chat_template_kwargs": 3},
+        {"reserved": "maybe"},
+        {"reserved": ["<none>"]},
+        {"reserved": 3},
+        {"compare": "no"},
+        pytest.param({"stop": ["x"] * 257}, id="many stops"),
         {"temprature": 1},
     ],
     ids=str,
@@ -223,3 +229,87 @@ def test_a_model_without_a_pack_copies_and_says_how_to_get_a_head(load, folder):
 def test_bad_loading_options_are_refused(folder, options, cause):
     with pytest.raises(InputError, match=cause):
         Engine.load(folder, **options)
+
+
+def test_a_round_records_its_tree_its_path_and_what_was_rejected(engine, answer):
+    drafter = Scripted([*answer[:3], 7, 8, 9], reach=4)
+    round_ = engine.generate(PROMPT, max_new_tokens=8, drafters=[drafter]).rounds[1]
+    assert [(g.id, g.parent) for g in round_.tree] == [
+        (answer[1], 0),
+        (answer[2], 1),
+        (7, 2),
+        (8, 3),
+    ]
+    assert (round_.path, [guess.id for guess in round_.rejected]) == ([0, 1, 2], [7, 8])
+    assert round_.ids == tuple(answer[1:4])
+    assert 0 < dict(round_.drafter_seconds)["draft"] < round_.draft_seconds < round_.seconds
+
+
+def test_the_heads_four_candidates_are_recorded(engine):
+    run = engine.generate(PROMPT, max_new_tokens=30, drafters=["head"])
+    for round_ in run.rounds[1:-1]:
+        said = round_.candidates[0]
+        assert len(said) == 4
+        assert (round_.sources[0] == "head") == (
+            said[0].id == round_.ids[0] and len(round_.ids) > 1
+        )
+
+
+def test_a_piece_that_was_held_back_knows_its_token(engine):
+    text = engine.generate(PROMPT, max_new_tokens=40).text
+    run = engine.generate(PROMPT, max_new_tokens=40, stop=text[:9] + "\0\0", drafters=())
+    places = [place for round_ in run.rounds for place in round_.places]
+    assert (run.text, run.rounds[0].pieces, places[0]) == (text, (), 0)
+    assert places == sorted(places)
+
+
+def test_a_difference_is_recorded_with_its_place_and_logit_gap(load, folder, answer, monkeypatch):
+    engine, pick = load(folder), Runner.pick_after
+    firsts = iter([lambda *given: 5, pick])
+    monkeypatch.setattr(Runner, "pick_after", lambda *given: next(firsts)(*given))
+    run = engine.generate(PROMPT, max_new_tokens=3, compare=True)
+    logits = in_transformers(folder)(torch.tensor([run.prompt_ids])).logits[0, -1]
+    assert (run.identical, run.first_difference) == (False, 0)
+    assert run.logit_gap == pytest.approx(float(logits[answer[0]] - logits[5]), abs=1e-3)
+
+
+def test_a_follow_up_reads_only_what_is_new_and_gives_the_ids_of_a_fresh_run(
+    load, folder, pack, monkeypatch
+):
+    engine, read, rows = load(folder, pack=pack, draft_model=folder), Runner.read, []
+    turns = [{"role": "user", "content": PROMPT * 9}]
+    first = engine.generate(turns, max_new_tokens=9, compare=True)
+    turns += [{"role": "assistant", "content": "red fox"}, {"role": "user", "content": "one two"}]
+    monkeypatch.setattr(
+        Runner, "read", lambda r, layout: rows.append(len(layout)) or read(r, layout)
+    )
+    run = engine.generate(turns, max_new_tokens=30, compare=True)
+    assert run.reused_tokens == run.ar.reused_tokens == len(first.prompt_ids)
+    # For the answer, for its draft model and for the plain run.
+    assert sum(rows) == 3 * (len(run.prompt_ids) - run.reused_tokens)
+    fresh = engine.generate(turns, max_new_tokens=30, reuse_cache=False)
+    assert (fresh.reused_tokens, fresh.ids, run.identical) == (0, run.ids, True)
+
+
+def test_a_prefill_can_be_stopped_after_any_chunk_and_the_next_request_is_right(engine):
+    expected = engine.generate(PROMPT * 20, max_new_tokens=9).ids
+    stream = engine.stream(PROMPT * 20, reuse_cache=False)
+    assert next(stream.steps) is None
+    stream.cancel()
+    assert (list(stream), 0 < stream.prefilled < 0.5) == ([], True)
+    assert engine.generate(PROMPT * 20, max_new_tokens=9).ids == expected
+
+
+def test_a_sliding_window_with_many_rejections_equals_transformers(load, tmp_path):
+    engine = load(save_model(tmp_path, **FAMILIES["mistral"]))
+    prompt = engine.generate(PROMPT, max_new_tokens=1).prompt_ids
+    output = in_transformers(tmp_path).generate(torch.tensor([prompt]), max_new_tokens=40)
+    expected = output[0, len(prompt) :].tolist()
+    run = engine.generate(PROMPT, max_new_tokens=40, drafters=[Scripted(expected, decoys=2)])
+    assert run.ids == expected
+    assert run.stats["drafted"]["draft"] > 3 * run.stats["by_source"]["draft"] > 40
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(engine):
+    with pytest.raises(InputError, match="9,000,000 characters, and the limit is 500,000"):
+        engine.stream("ab " * 3_000_000)

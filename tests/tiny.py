@@ -53,7 +53,14 @@ def byte_level_tokenizer():
 
 
 def save_model(
-    folder, dtype=torch.float32, seed=0, generation=None, shard="1GB", family="llama", **changes
+    folder,
+    dtype=torch.float32,
+    seed=0,
+    generation=None,
+    shard="1GB",
+    family="llama",
+    tokenizer=None,
+    **changes,
 ):
     """Sizes are odd on purpose: none is a multiple of a vector's width."""
     settings = {
@@ -73,7 +80,7 @@ def save_model(
         if parameter.ndim == 1:  # norms and biases start constant, which would hide faults
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    byte_level_tokenizer().save_pretrained(folder)
+    (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps(generation or {}))
     return folder
 

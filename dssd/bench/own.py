@@ -1,12 +1,8 @@
 """DSSD as a contender."""
 
-import platform
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
-
-import torch
-from llvmlite.binding import get_host_cpu_name
 
 from dssd.bench.records import Plan, Turn
 from dssd.drafters.protocol import Draft
@@ -41,12 +37,12 @@ class Host:
 
     def describe(self) -> dict[str, Any]:
         engine, device = self._engine, self._engine.model.kernels.device
-        processor = f"{platform.machine()} {get_host_cpu_name()}"
         sampler = engine.stream("Hi", **self._options).request.sampler
         return {
             "model": engine.model.checkpoint.label,
+            "family": engine.model.checkpoint.config.model_type,
             "device": device.type,
-            "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+            "hardware": engine.setup.device,
             "kernels": engine.model.kernels.name,
             "threads": usable_cores(),
             "torch": version("torch"),
@@ -77,7 +73,7 @@ class Host:
         return self._engine.model.checkpoint.end_ids
 
     def run(self, prompt: Prompt, ids: list[int], limit: int, settings: Mapping[str, Any]) -> Turn:
-        options = {**self._options, "max_new_tokens": limit, **settings}
+        options = {**self._options, "max_new_tokens": limit, "reuse_cache": False, **settings}
         if options.get("drafters") == "wrong":
             options["drafters"] = [Wrong()]
         run = self._engine.generate(prompt, **options)

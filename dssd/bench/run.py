@@ -79,7 +79,7 @@ class _Arena:
         self._assistant = plan.assistant or self.own.call("assistant") or _assistant_for(plan.model)
         self.contenders = line_up(plan, self.setup, bool(self._assistant))
         self.notes: dict[str, Any] = {"max_new_tokens": plan.max_new_tokens, "peers": []}
-        if not (find_spec("llama_cpp") and find_spec("gguf")):
+        if not (find_spec("llama_cpp") and find_spec("gguf") and self.setup["family"] == "llama"):
             kept = [each for each in self.contenders if not each.name.startswith("llama.cpp")]
             self.notes["lacks_llama_cpp"], self.contenders = kept != self.contenders, kept
 

@@ -22,22 +22,27 @@ COLUMNS = {
 }
 
 
-def _table(heading: str, rows: Mapping[str, Mapping[str, Any]], lead: bool = False) -> Table:
+def cells(figures: Mapping[str, Any], lead: bool) -> dict[str, str]:
+    """One row of a table, by the titles of its columns."""
     columns = COLUMNS | ({"dssd_lead": ("DSSD's lead", "{:.2f}x")} if lead else {})
+    row = {
+        title: "-" if figures[key] is None else form.format(figures[key])
+        for key, (title, form) in columns.items()
+    }
+    return row | {"Same text": f"{figures['identical']}/{figures['prompts']}"}
+
+
+def _table(heading: str, rows: Mapping[str, Mapping[str, Any]], lead: bool = False) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     table.add_column(heading, overflow="fold")
-    for title, _ in (*columns.values(), ("Same text", "")):
+    for title in cells(next(iter(rows.values())), lead):
         table.add_column(
             title.replace(" (", "\n(") if "(" in title else title.replace(" ", "\n", 1),
             justify="right",
             no_wrap=True,
         )
     for name, figures in rows.items():
-        cells = [
-            "-" if figures[key] is None else form.format(figures[key])
-            for key, (_, form) in columns.items()
-        ]
-        table.add_row(Text(harmless(name)), *cells, f"{figures['identical']}/{figures['prompts']}")
+        table.add_row(Text(harmless(name)), *cells(figures, lead).values())
     return table
 
 

@@ -1,5 +1,7 @@
 """What a pass of each size costs on this device."""
 
+import hashlib
+import json
 import statistics
 import time
 from collections import deque
@@ -9,11 +11,13 @@ from functools import cached_property
 
 import numpy as np
 
+from dssd.files import home, write_atomically
 from dssd.kernels.layout import chain
-from dssd.model.runner import SPARE_SLOTS, Runner
+from dssd.model.runner import CHUNK_ROWS, SPARE_SLOTS, Runner
 from dssd.sampling import Sampler
 
 FAR_CONTEXT = 768
+CHUNK_SECONDS = 0.6
 REPEATS, PATIENCE = 3, 0.5  # after that many seconds, no further repeat is begun
 
 
@@ -30,6 +34,12 @@ class PassCosts:
         """The seconds for one row, for two, and so on up to the largest tree."""
         each = self.attention * context
         return [seconds + each * rows for rows, seconds in enumerate(self._steps, 1)]
+
+    def chunk_rows(self, context: int) -> int:
+        """The most rows of a prefill that leave it quick to stop."""
+        largest = max(self.empty)
+        rows = int(CHUNK_SECONDS * largest / self.seconds(largest, context))
+        return max(16, min(CHUNK_ROWS, rows // 16 * 16))
 
     @cached_property
     def _steps(self) -> list[float]:
@@ -72,3 +82,14 @@ def measure_costs(runner: Runner) -> PassCosts:
     rising = np.minimum.accumulate(fastest[-2::-1])[::-1]  # fewer rows never cost more
     empty = dict(zip(sizes, rising.tolist(), strict=True))
     return PassCosts(empty, max(0.0, float(fastest[-1]) - empty[middle]) / (middle * far))
+
+
+def remembered_costs(runner: Runner) -> PassCosts:
+    """Measured once for each model and kind of device, for hosts that load it again and again."""
+    key = f"{runner.model.checkpoint.fingerprint} {runner.model.kernels.name}"
+    path = home() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    if not path.is_file():
+        costs = measure_costs(runner)
+        write_atomically(path, json.dumps([list(costs.empty.items()), costs.attention]).encode())
+    empty, attention = json.loads(path.read_bytes())
+    return PassCosts(dict(empty), attention)

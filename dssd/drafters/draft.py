@@ -1,5 +1,6 @@
 """Drafts with a smaller model that has the same tokenizer."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from dssd.errors import InputError
 from dssd.kernels.layout import TOKEN, chain
 from dssd.kernels.protocol import Floats
 from dssd.model.checkpoint import Checkpoint
-from dssd.model.runner import Runner, chunks
+from dssd.model.runner import Runner
 from dssd.model.transformer import Model
 from dssd.tree import Node
 
@@ -24,7 +25,7 @@ def check_tokenizers(checkpoint: Checkpoint, draft: Checkpoint) -> None:
 
 class DraftNetwork:
     sources: tuple[str, ...] = ("draft",)
-    coverage = 0.95
+    coverage, fastest_call = 0.95, math.inf
 
     def __init__(self, model: Model, context: int, vocabulary: int) -> None:
         """`context` and `vocabulary` are the larger model's. Either may exceed this one's."""
@@ -33,18 +34,23 @@ class DraftNetwork:
         self.tokens = np.arange(min(vocabulary, model.vocab))
         self.start([])
 
+    def rewind(self, ids: Sequence[int]) -> None:
+        self._runner.rewind(ids)
+
+    def read_to(self, ids: Sequence[int]) -> None:
+        if len(self._runner.cached) < len(ids) < self._context:
+            self._runner.read_to([self._known(token) for token in ids])
+
     def start(self, prompt_ids: Sequence[int]) -> None:
         self._ids: list[int] = []
-        self._read, self._slots = 0, Slots(0)
+        self._slots = Slots(0)
         self.commit(prompt_ids)
-        if len(prompt_ids) < self._context:
-            self._read_to(len(prompt_ids))
 
     def commit(self, ids: Sequence[int]) -> None:
+        self._ids += [self._known(token) for token in ids]
         if slots := self._slots.along(ids[:-1]):
             self._runner.keep(slots)
-            self._read = slots[0] + len(slots)
-        self._ids += [self._known(token) for token in ids]
+            self._runner.cached += self._ids[len(self._runner.cached) : slots[0] + len(slots)]
         self._slots = Slots(len(self._ids) - 1)
 
     def logits(self, nodes: Sequence[Node]) -> Floats | None:
@@ -53,16 +59,12 @@ class DraftNetwork:
         layout = self._slots.place(nodes)
         layout[:, TOKEN] = [self._known(node.token) for node in nodes]
         if not nodes[0].path:
-            if len(self._ids) - self._read > CATCH_UP:
-                self._read_to(len(self._ids) - 1)
-            layout = chain(self._ids[self._read :], self._read)
+            cached = self._runner.cached
+            if len(self._ids) - len(cached) > CATCH_UP:
+                self._runner.read_to(self._ids[:-1])
+            layout = chain(self._ids[len(cached) :], len(cached))
         logits = self._runner.verify(layout)[-len(nodes) :, : len(self.tokens)]
         return logits * np.float32(SHARPNESS)
 
     def _known(self, token: int) -> int:
         return token if token < self._vocabulary else 0
-
-    def _read_to(self, end: int) -> None:
-        for layout in chunks(self._ids[:end], self._read):
-            self._runner.read(layout)
-        self._read = end

@@ -1,5 +1,6 @@
 """Drafts by leaving the model early: its first layers run on a token, then the head guesses."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from dssd.drafters.neural import Slots
+from dssd.generation import shared_length
 from dssd.kernels.layout import PREVIOUS
 from dssd.kernels.protocol import Activations, Floats, Linear, Matrix, Ops, Table
 from dssd.model.head import estimate_final
@@ -101,6 +103,7 @@ class HeadNetwork:
     """Its drafts borrow the runner's slots past the text, which verification then overwrites."""
 
     sources: tuple[str, ...] = ("head", "star")
+    fastest_call = math.inf
 
     def __init__(self, weights: HeadWeights, runner: Runner, exit_layer: int) -> None:
         model, pack = runner.model, weights.pack
@@ -133,19 +136,28 @@ class HeadNetwork:
         self._run_ahead = kernels.compile(
             lambda ops: exit_early(ops) + run_head(estimates, ops) + score(ops), MAX_TREE
         )
+        self._ids: list[int] = []
+        self._followed = 0  # tokens that the head has read with their true states
         self.start([])
 
     @property
     def tokens(self) -> NDArray[np.int64]:
         return self._short_list.tokens
 
+    def rewind(self, ids: Sequence[int]) -> None:
+        self._followed = min(self._followed, shared_length(self._ids, ids))
+
+    def read_to(self, ids: Sequence[int]) -> None:
+        if len(ids) > self._followed:
+            self._ids = list(ids)
+            for layout in chunks(ids, self._followed):
+                self._follow(layout)
+            self._followed = len(ids)
+
     def start(self, prompt_ids: Sequence[int]) -> None:
         self._ids, self._slots = list(prompt_ids), Slots(0)
         self._short_list.clear()
         self._short_list.add(prompt_ids)
-        for layout in chunks(prompt_ids):
-            self._follow(layout)
-        self._followed = len(prompt_ids)  # tokens that the head has read with their true states
 
     def commit(self, ids: Sequence[int]) -> None:
         self._ids += ids

@@ -23,6 +23,11 @@ SOURCES = {
 }
 
 
+def drafter_names(pack: Pack | None, draft_model: bool) -> tuple[str, ...]:
+    has = {"copy": True, "head": pack, "phrase": pack and pack.phrases, "draft": draft_model}
+    return tuple(name for name in SOURCES if has[name])
+
+
 @dataclass
 class _Workspace:
     runner: Runner
@@ -35,8 +40,7 @@ class Kit:
         self._model, self._pack, self._draft, self._context = model, pack, draft, context
         self._head = HeadWeights(model, pack) if pack else None
         self._phrases = pack.phrases if pack else None
-        has = {"copy": True, "head": pack, "phrase": self._phrases, "draft": draft}
-        self.names = tuple(name for name in SOURCES if has[name])
+        self.names = drafter_names(pack, bool(draft))
         # Each open stream has a workspace to itself. Usually one serves them all.
         self._idle: deque[_Workspace] = deque(maxlen=1)
 
@@ -46,11 +50,17 @@ class Kit:
         chosen: Sequence[str | Drafter],
         exit_layer: int | None = None,
         prediction: Sequence[int] = (),
+        reuse: Sequence[int] = (),
     ) -> Iterator[tuple[Runner, list[Drafter]]]:
+        """The caches keep as much of their last text as `reuse` starts with."""
         try:
             space = self._idle.pop()
         except IndexError:
             space = self._new_workspace()
+        space.runner.rewind(reuse)
+        for network in (*space.heads.values(), space.draft):
+            if network:
+                network.rewind(reuse)
 
         def build(name: str) -> Drafter:
             if name == "head" and self._head and exit_layer is not None:

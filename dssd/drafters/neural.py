@@ -20,10 +20,17 @@ REACH = 7.0  # a token whose logit is further behind the best counts as having n
 class Network(Protocol):
     sources: tuple[str, ...]  # of its first choice, and of the others if that differs
     coverage: float  # the chance that the model's pick is among its tokens
+    fastest_call: float  # seconds, in any run so far
 
     @property
     def tokens(self) -> NDArray[np.int64]:
         """Those that its logits are for."""
+
+    def rewind(self, ids: Sequence[int]) -> None:
+        """Keep only as much of its cache as these ids start with."""
+
+    def read_to(self, ids: Sequence[int]) -> None:
+        """Extend its cache to this start of a prompt, which the model has read."""
 
     def start(self, prompt_ids: Sequence[int]) -> None: ...
 
@@ -84,7 +91,7 @@ class NeuralDrafter:
     costly = True
 
     def __init__(self, network: Network) -> None:
-        self._network, self.sources = network, network.sources
+        self.network, self.sources = network, network.sources
         self._by_rank = (self.sources[0], *self.sources[-1:] * (CANDIDATES - 1))
         self._sampler, self._length = Sampler(), 0
         # For each node of this round, every token that has a chance. Not all are proposed.
@@ -92,21 +99,23 @@ class NeuralDrafter:
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
         self._sampler, self._length = sampler, len(prompt_ids)
-        self._network.start(prompt_ids)
+        self.network.rewind(prompt_ids)
+        self.network.read_to(prompt_ids)
+        self.network.start(prompt_ids)
 
     def commit(self, ids: Sequence[int]) -> None:
         self._length += len(ids)
         self.beliefs.clear()
-        self._network.commit(ids)
+        self.network.commit(ids)
 
     def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
-        if (logits := self._network.logits(nodes)) is None:
+        if (logits := self.network.logits(nodes)) is None:
             return [[] for _ in nodes]
         temperature, drafts = float(self._sampler.temperature), []
         for row, node in zip(logits, nodes, strict=True):
             keys = self._sampler.keys(self._length + len(node.path)) if temperature else (0, 0)
             tokens, chances = _likeliest(
-                row, self._network.tokens, self._network.coverage, temperature, keys
+                row, self.network.tokens, self.network.coverage, temperature, keys
             )
             self.beliefs[node] = dict(zip(tokens, chances, strict=True))
             drafts.append(list(map(Draft, tokens, chances, self._by_rank)))

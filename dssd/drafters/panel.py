@@ -18,6 +18,7 @@ from dssd.tree import Node
 
 MEMORY = 0.98  # how much of a running total each update keeps
 PRIOR = 2.0  # the imagined right guesses that a drafter starts with
+USUAL_CALL = 1.5  # of the fastest, on a quiet machine
 
 Guess = tuple[int, float, str]  # a token, its chance after some node, and its source
 
@@ -31,7 +32,9 @@ class Account:
         self.kind = drafter.sources[0] if built_in else None
         self.drafts: dict[Node, Sequence[Draft]] = {}
         self.beliefs = drafter.beliefs if isinstance(drafter, NeuralDrafter) else {}
+        self._network = drafter.network if isinstance(drafter, NeuralDrafter) else None
         self.seconds = 0.0  # of a call
+        self.spent = 0.0  # since `Panel.spending` last looked
         self.trust = 1.0  # right guesses over the number that its probabilities promised
         self._calls: deque[float] = deque([0.0] * 2, maxlen=5)  # so one slow call is not the end
         self._promised = self._kept = 0.0
@@ -39,7 +42,22 @@ class Account:
     def ask(self, nodes: Sequence[Node]) -> None:
         start = time.perf_counter()
         self.drafts.update(zip(nodes, self.drafter.propose(nodes), strict=True))
-        self._calls.append(time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self.spent += seconds
+        self._note_call(seconds)
+        if self._network:
+            self._network.fastest_call = min(self._network.fastest_call, seconds)
+
+    def commit(self, ids: Sequence[int]) -> None:
+        start = time.perf_counter()
+        if self._network and not self.drafts:  # or a busy moment would silence it for the whole run
+            self._note_call(min(self.seconds, USUAL_CALL * self._network.fastest_call))
+        self.drafts.clear()
+        self.drafter.commit(ids)
+        self.spent += time.perf_counter() - start
+
+    def _note_call(self, seconds: float) -> None:
+        self._calls.append(seconds)
         self.seconds = sorted(self._calls)[len(self._calls) // 2]
 
     def settle(self, node: Node, pick: int) -> None:
@@ -59,6 +77,24 @@ class Panel:
         self._judge, self._vocabulary = judge if known else None, vocabulary
         self._guesses: dict[Node, list[Guess]] = {}
         self._sampler, self._length, self._seen = Sampler(), 0, set[int]()
+
+    def read_to(self, ids: Sequence[int]) -> None:
+        """Neural drafters follow the prefill chunk by chunk, so that it can stop at any."""
+        for account in self.accounts:
+            if isinstance(account.drafter, NeuralDrafter):
+                account.drafter.network.read_to(ids)
+
+    def spending(self) -> tuple[tuple[str, float], ...]:
+        """Each drafter's seconds since the last call, by its first source."""
+        spent = tuple((each.drafter.sources[0], each.spent) for each in self.accounts)
+        for account in self.accounts:
+            account.spent = 0.0
+        return spent
+
+    def candidates(self, path: Sequence[Node]) -> list[Sequence[Draft]]:
+        """What the head said at each of these nodes."""
+        heads = (each.drafts for each in self.accounts if each.kind == "head")
+        return [said.get(node, ()) for said in heads for node in path]
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler, first: int) -> None:
         self._sampler, self._length, self._seen = sampler, len(prompt_ids), set(prompt_ids)
@@ -81,8 +117,7 @@ class Panel:
         self._seen.update(ids)
         self._guesses.clear()
         for account in self.accounts:
-            account.drafts.clear()
-            account.drafter.commit(ids)
+            account.commit(ids)
 
     def guesses(self, node: Node) -> list[Guess]:
         """What may follow a node. A token's source is whichever drafter gave it the most."""
@@ -90,7 +125,9 @@ class Panel:
             best: dict[int, Draft] = {}
             for account in self.accounts:
                 if not account.drafter.costly and node not in account.drafts:
+                    start = time.perf_counter()
                     (account.drafts[node],) = account.drafter.propose([node])
+                    account.spent += time.perf_counter() - start
                 for draft in account.drafts.get(node, ()):
                     if draft.token not in best or draft.probability > best[draft.token].probability:
                         best[int(draft.token)] = draft

@@ -34,7 +34,7 @@ class Planner:
             return Tree([root], prefix)
         pace = self._tokens / self._seconds
         prices = [pace * seconds for seconds in self.costs.by_rows(prefix)]
-        least, max_depth = max(UNLIKELY, pace * NODE_SECONDS), min(max_depth, MAX_PATH - 1)
+        least = max(UNLIKELY, pace * NODE_SECONDS)
         nodes, asking = [root], True
         while asking:
             asking = False
@@ -69,7 +69,7 @@ class Planner:
             larger = enumerate(prices[len(nodes) :], 1)
             if not any(expected + more * node.probability - price > peak for more, price in larger):
                 break
-            if len(node.path) < max_depth:
+            if len(node.path) < min(max_depth, MAX_PATH - 1):
                 for token, chance, source in self.panel.guesses(node):
                     if (probability := node.probability * chance) >= least:
                         child = node.child(token)

@@ -1,17 +1,20 @@
 """All arithmetic, behind the protocol in `protocol.py`."""
 
 import logging
+import platform
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from dssd.errors import InputError, first_line
 from dssd.kernels.check import check_kernels
 from dssd.kernels.protocol import Kernels
 from dssd.kernels.reference import ReferenceKernels
+from dssd.records import Setup
 
 
 def choose_kernels(device: str = "auto", kernels: str = "auto") -> Kernels:
@@ -32,6 +35,18 @@ def choose_kernels(device: str = "auto", kernels: str = "auto") -> Kernels:
     from dssd.kernels.cpu import CpuKernels
 
     return CpuKernels()
+
+
+def describe(kernels: Kernels) -> Setup:
+    device, threads, clock = str(kernels.device), None, None
+    if kernels.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(kernels.device)
+        device, clock = gpu.name, getattr(gpu, "clock_rate", 0) // 1000 or None
+    elif kernels.device.type == "cpu":
+        device = f"CPU ({platform.machine()}, {get_host_cpu_name()})"
+        threads = getattr(kernels, "threads", torch.get_num_threads())
+    family = kernels.name.partition(",")[0]
+    return Setup(None, device, family, threads, clock, notice=kernels.notice)
 
 
 @cache

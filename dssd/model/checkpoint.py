@@ -32,25 +32,23 @@ class Checkpoint:
         # For finding it again from another working directory.
         self.address = str(Path(self.name).expanduser().resolve()) if self._local else self.name
         with self._reading():
-            self._folder = (
-                Path(self.name).expanduser() if self._local else fetch_settings(self.name)
-            )
-            if (self._folder / "adapter_config.json").is_file():
+            self.folder = Path(self.name).expanduser() if self._local else fetch_settings(self.name)
+            if (self.folder / "adapter_config.json").is_file():
                 raise InputError(
                     f"{self.name} is a LoRA adapter. Merge it into its base model first, "
                     "with PEFT's merge_and_unload, and save that to a folder of its own."
                 )
-            if not (self._folder / "config.json").is_file():
+            if not (self.folder / "config.json").is_file():
                 raise InputError(f"{self.name!r} has no config.json, so it is not a model folder.")
             config = self._json("config.json")
             # Like transformers, it finds an older checkpoint's settings in config.json.
-            separate = (self._folder / "generation_config.json").is_file()
+            separate = (self.folder / "generation_config.json").is_file()
             self.generation_settings = self._json("generation_config.json") if separate else config
             refuse_unsupported(self.name, config, self.generation_settings)
-            self.config: Any = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            self.config: Any = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             self.attention = read_attention(self.name, self.config)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
-                self._folder, trust_remote_code=False
+                self.folder, trust_remote_code=False
             )
 
     @property
@@ -76,6 +74,10 @@ class Checkpoint:
                 f"calls for {list(shape)}, in bfloat16, float16 or float32."
             )
         return tensor
+
+    def fetch(self) -> None:
+        """Download the weights now, if they are not here."""
+        _ = self._files
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -104,8 +106,8 @@ class Checkpoint:
             shards = set(self._json("model.safetensors.index.json").get("weight_map", {}).values())
             names = sorted(shards) or ["model.safetensors"]
             if not self._local:
-                fetch_weights(self.name, self._folder, names, self._progress)
-            for path in (self._folder / name for name in names):
+                fetch_weights(self.name, self.folder, names, self._progress)
+            for path in (self.folder / name for name in names):
                 if not path.is_file():
                     raise InputError(f"{self.name} has no {path.name}. Only safetensors are read.")
                 with safe_open(path, "pt") as file:
@@ -113,7 +115,7 @@ class Checkpoint:
         return files
 
     def _json(self, name: str) -> dict[str, Any]:
-        path = self._folder / name
+        path = self.folder / name
         return json.loads(path.read_bytes()) if path.is_file() else {}
 
     @contextmanager

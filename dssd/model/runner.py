@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from dssd.generation import shared_length
 from dssd.kernels.layout import Layout, chain
 from dssd.kernels.protocol import Activations, Floats, Ops
 from dssd.model.transformer import Model, forward
 from dssd.sampling import Sampler
 
-CHUNK_ROWS = 96  # of a prefill: enough to be bound by arithmetic, and few enough to stop soon
+CHUNK_ROWS = 96  # of a prefill: enough to be bound by arithmetic
 MAX_TREE = 64
 SPARE_SLOTS = 2 * MAX_TREE  # beyond the context, for drafts
 
@@ -23,6 +24,7 @@ class Runner:
 
     def __init__(self, model: Model, context: int, exit_layers: Sequence[int] = ()) -> None:
         self.model, self.slots = model, context + SPARE_SLOTS
+        self.cached: list[int] = []  # the text that is known to be in place
         kernels = model.kernels
         self.cache = cache = kernels.cache(model.attention, model.depth, self.slots)
         self.exits = {layer: kernels.table(self.slots, model.hidden) for layer in exit_layers}
@@ -45,6 +47,16 @@ class Runner:
         self._pick = kernels.picker(self._verify, model.vocab)
         self._pick_first = kernels.picker(kernels.compile(score, 1), model.vocab)
         self._move = kernels.mover(cache, tables)
+
+    def rewind(self, ids: Sequence[int]) -> None:
+        """Keep only as much of the cached text as these ids start with."""
+        del self.cached[shared_length(self.cached, ids) :]
+
+    def read_to(self, ids: Sequence[int]) -> None:
+        """Extend the cached text to these ids."""
+        for layout in chunks(ids, len(self.cached)):
+            self.read(layout)
+        self.cached += ids[len(self.cached) :]
 
     def read(self, layout: Layout) -> None:
         """Cache these rows, without the cost of their logits."""

@@ -117,10 +117,14 @@ def is_tied(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.tie_word_embeddings and "lm_head.weight" not in checkpoint
 
 
-def check_memory(free: int, checkpoint: Checkpoint, draft: Checkpoint | None = None) -> int:
-    """The bytes that the weights will take. A draft model's are int8, but for its embedding."""
-    needed = checkpoint.weight_bytes + (draft.weight_bytes * 3 // 4 if draft else 0)
-    if needed > free:
+def weight_bytes(checkpoint: Checkpoint, draft: Checkpoint | None) -> int:
+    """A draft model's weights are int8, but for its embedding."""
+    return checkpoint.weight_bytes + (draft.weight_bytes * 3 // 4 if draft else 0)
+
+
+def check_memory(free: float, checkpoint: Checkpoint, draft: Checkpoint | None) -> int:
+    """Returns the bytes that the weights will take."""
+    if (needed := weight_bytes(checkpoint, draft)) > free:
         names = f"{checkpoint.name} with {draft.name}" if draft else checkpoint.name
         raise InputError(
             f"{names} needs {needed / 1e6:,.0f} MB of memory, and {free / 1e6:,.0f} MB is free."

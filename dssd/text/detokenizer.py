@@ -3,16 +3,16 @@
 import codecs
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from dssd.generation import Piece
+Source = TypeVar("Source")  # whatever the caller marks tokens with
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 WINDOW = 4  # tokens: a character has at most four bytes, so no token looks further back
-_HIGH_BYTE = re.compile(r"<0x([89A-F][0-9A-F])>")
+BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's spelling
 
 
-class Detokenizer:
+class Detokenizer(Generic[Source]):
     """A token's text depends on its neighbours, so it is read off a short window of ids.
 
     Tokens that end inside a character wait for the rest of it, and a piece takes the source of its
@@ -26,16 +26,16 @@ class Detokenizer:
         self._taken = 0  # how many characters of the window's text have been dealt with
         self._open = False  # whether the window ends inside a character
         self._held = ""
-        self._waiting: list[str] = []  # the sources of the tokens behind what is held
+        self._waiting: list[Source] = []  # the sources of the tokens behind what is held
 
-    def feed(self, ids: Sequence[int], sources: Sequence[str]) -> list[Piece]:
-        pieces: list[Piece] = []
+    def feed(self, ids: Sequence[int], sources: Sequence[Source]) -> list[tuple[str, Source]]:
+        pieces: list[tuple[str, Source]] = []
         for token, source in zip(ids, sources, strict=True):
             spelling = self._tokenizer.id_to_token(token)
             if spelling is None:  # a model may have more outputs than its tokenizer has tokens
                 continue
             self._waiting.append(source)
-            byte = _HIGH_BYTE.fullmatch(spelling)
+            byte = BYTE.fullmatch(spelling)
             if byte and self._decode([token]) == BROKEN:
                 self._add_byte(bytes.fromhex(byte[1]))
             else:
@@ -47,7 +47,7 @@ class Detokenizer:
                 self._waiting.append(source)
         return pieces
 
-    def flush(self) -> list[Piece]:
+    def flush(self) -> list[tuple[str, Source]]:
         """What is still waiting. An unfinished character becomes U+FFFD."""
         self._close_window()
         self._held += self._bytes.decode(b"", final=True)
@@ -77,7 +77,7 @@ class Detokenizer:
         self._taken += self._open
         self._open = False
 
-    def _release(self) -> list[Piece]:
+    def _release(self) -> list[tuple[str, Source]]:
         pieces = [(self._held, self._waiting[0])] if self._held else []
         self._held, self._waiting = "", []
         return pieces

@@ -1,23 +1,29 @@
-"""Turns a prompt into ids. What a message spells, such as `<|im_end|>`, stays ordinary text."""
+"""Turns a prompt into ids."""
 
 import re
-import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
-from tokenizers import AddedToken, Tokenizer
 
 from dssd.errors import InputError
+from dssd.text.reserved import Policy, Reserved
 
 Message = Mapping[str, str]
 Prompt = str | Sequence[Message]
+
+MAX_CHARACTERS = 500_000  # of a prompt or a prediction, unless the context could hold more
+MAX_MESSAGES = 10_000
 
 
 def _check_unicode(name: str, text: str) -> None:
     if broken := re.search("[\ud800-\udfff]", text):
         raise InputError(f"The {name} is not valid Unicode at offset {broken.start()}.")
+
+
+def check_size(name: str, texts: Sequence[str], most: int) -> None:
+    if (size := sum(map(len, texts))) > most:
+        raise InputError(f"The {name} has {size:,} characters, and the limit is {most:,}.")
 
 
 def as_messages(prompt: Prompt) -> list[Message]:
@@ -26,56 +32,71 @@ def as_messages(prompt: Prompt) -> list[Message]:
         raise InputError(
             f"A prompt is a string or a list of messages, not {type(prompt).__name__}."
         )
+    if len(messages) > MAX_MESSAGES:
+        raise InputError(
+            f"The prompt has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}."
+        )
     for number, message in enumerate(messages, 1):
         if not isinstance(message, Mapping) or not all(
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
             raise InputError(f"Message {number} needs a 'role' and a 'content', both strings.")
-        _check_unicode("prompt", message["content"])
+        _check_unicode("prompt", message["content"] + message["role"])
     if not any(message["content"].strip() for message in messages):
         raise InputError("The prompt is empty.")
     return list(messages)
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder.items()
-        self._reserved = {token.content: (id_, token) for id_, token in added if token.special}
-        longest_first = sorted(self._reserved, key=len, reverse=True)
-        self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._nonce = secrets.token_hex(16)  # makes stand-ins that no prompt can contain
+    """It changes nothing in the tokenizer, so any thread may use it."""
 
-    def encode(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        messages, options = as_messages(prompt), template_kwargs or {}
-        if not self._tokenizer.chat_template:
-            if not isinstance(prompt, str):
-                raise InputError("This model has no chat template, so its prompt must be a string.")
-            return list(self._tokenizer.encode(prompt, split_special_tokens=True))
-        if not any(self._spellings.search(message["content"]) for message in messages):
-            text = self.render(messages, options)
-            return list(self._tokenizer.encode(text, add_special_tokens=False))
+    def __init__(self, tokenizer: Any, context: int | None = None) -> None:
+        self._tokenizer, self.reserved = tokenizer, Reserved(tokenizer)
+        self._context, self._longest = context, max(MAX_CHARACTERS, 16 * (context or 0))
 
-        # Hide the messages' spellings from the template. Then give the template's own markers
-        # aliases, and encode with a tokenizer that knows the markers by those alone.
-        hidden = [{**m, "content": self._to_aliases(m["content"])} for m in messages]
-        aliases = {self._alias(spelling): spelling for spelling in self._reserved}
-        text = re.sub(
-            f"{self._nonce}-\\d+-|{self._spellings.pattern}",
-            lambda match: aliases.get(match[0]) or self._alias(match[0]),
-            self.render(hidden, options),
-        )
-        backend, true_ids = self._aliased
-        return [
-            true_ids.get(id_, id_) for id_ in backend.encode(text, add_special_tokens=False).ids
-        ]
+    def encode(
+        self,
+        prompt: Prompt,
+        template_kwargs: Mapping[str, Any] | None = None,
+        reserved: Policy = "ignore",
+    ) -> list[int]:
+        messages, allowed = as_messages(prompt), self.reserved.allowed(reserved)
+        check_size("prompt", [m["content"] for m in messages], self._longest)
+        check_size("list of roles", [m["role"] for m in messages], self._longest)
+        templated = bool(self._tokenizer.chat_template)
+        if not templated and not isinstance(prompt, str):
+            raise InputError(
+                "This model has no chat template, so it takes one plain text, and no system "
+                "prompt or further turns."
+            )
+        if allowed is not None:
+            for number, message in enumerate(messages, 1):
+                place = f"Message {number}" if len(messages) > 1 else "The prompt"
+                for text in (message["content"], message["role"]):
+                    self.reserved.refuse_others(text, allowed, place)
+
+        typed = any(self.reserved.occur_in(f"{m['role']} {m['content']}") for m in messages)
+        if typed and allowed is None:
+            # The swap after the template undoes this one, and hides the template's own markers.
+            swap = self.reserved.swap
+            messages = [
+                {**m, "role": swap(m["role"]), "content": swap(m["content"])} for m in messages
+            ]
+        text = self.render(messages, template_kwargs or {}) if templated else messages[0]["content"]
+        ids = self._ids(self.reserved.swap(text) if typed else text, typed, whole=not templated)
+        if self._context is not None and len(ids) >= self._context:
+            raise InputError(
+                f"The prompt has {len(ids):,} tokens, and the context of {self._context:,} "
+                "must hold both it and the answer."
+            )
+        return ids
 
     def encode_prediction(self, text: str) -> list[int]:
         """As the model would write it, so with no template. Models end their lines with LF."""
+        check_size("prediction", [text], self._longest)
         _check_unicode("prediction", text)
         text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-        encode = self._tokenizer.encode
-        return list(encode(text, add_special_tokens=False, split_special_tokens=True))
+        return self._ids(text, self.reserved.occur_in(text), whole=False)
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         try:
@@ -86,20 +107,7 @@ class PromptEncoder:
             raise InputError(f"The model's chat template refused the prompt: {error}") from error
         return text
 
-    def _alias(self, spelling: str) -> str:
-        return f"{self._nonce}-{self._reserved[spelling][0]}-"
-
-    def _to_aliases(self, text: str) -> str:
-        return self._spellings.sub(lambda match: self._alias(match[0]), text)
-
-    @cached_property
-    def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
-        backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
-        backend.encode_special_tokens = True
-        true_ids = {}
-        for spelling, (id_, token) in self._reserved.items():
-            alias = self._alias(spelling)
-            edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": token.normalized}
-            backend.add_tokens([AddedToken(alias, **edges)])
-            true_ids[backend.encode(alias, add_special_tokens=False).ids[0]] = id_
-        return backend, true_ids
+    def _ids(self, text: str, aliased: bool, whole: bool) -> list[int]:
+        if aliased:
+            return list(self.reserved.twin.encode(text, add_special_tokens=whole).ids)
+        return list(self._tokenizer.encode(text, add_special_tokens=whole, verbose=False))

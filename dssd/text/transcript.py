@@ -3,39 +3,44 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from dssd.generation import Piece
 from dssd.text.detokenizer import Detokenizer
+
+Part = tuple[str, int]  # text, and the index in the answer of its first token
 
 
 class Transcript:
     """Takes tokens one at a time, so it stops at the same one however they were grouped."""
 
     def __init__(self, tokenizer: Any, end_ids: Collection[int], stops: Sequence[str]) -> None:
-        self._detokenizer, self._end_ids, self._stops = Detokenizer(tokenizer), end_ids, stops
-        self._held: list[Piece] = []  # text that may turn out to begin a stop string
+        self._detokenizer = Detokenizer[int](tokenizer)
+        self._end_ids, self._stops, self._tokens = end_ids, stops, 0
+        self._held: list[Part] = []  # text that may turn out to begin a stop string
         self.stopped = False
 
-    def feed(self, ids: Sequence[int], sources: Sequence[str]) -> tuple[int, list[Piece]]:
-        """How many of the tokens belong to the answer, and the pieces that are safe to show."""
-        pieces: list[Piece] = []
-        for count, (token, source) in enumerate(zip(ids, sources, strict=True), 1):
+    def feed(self, ids: Sequence[int]) -> tuple[int, list[Part]]:
+        """How many of the tokens belong to the answer, and the parts that are safe to show."""
+        parts: list[Part] = []
+        for count, token in enumerate(ids, 1):
             if token in self._end_ids:
-                pieces += self.flush()
+                parts += self.flush()
                 self.stopped = True
             else:
-                pieces += self._screen(self._detokenizer.feed([token], [source]))
+                parts += self._screen(self._detokenizer.feed([token], [self._tokens]))
+            self._tokens += 1
             if self.stopped:
-                return count, pieces
-        return len(ids), pieces
+                return count, parts
+        return len(ids), parts
 
-    def flush(self) -> list[Piece]:
+    def flush(self) -> list[Part]:
         if self.stopped:
             return []
-        pieces = self._screen(self._detokenizer.flush())
-        pieces, self._held = pieces + self._held, []
-        return pieces
+        parts = self._screen(self._detokenizer.flush())
+        parts, self._held = parts + self._held, []
+        return parts
 
-    def _screen(self, new: list[Piece]) -> list[Piece]:
+    def _screen(self, new: list[Part]) -> list[Part]:
+        if not self._stops:
+            return new
         self._held += new
         text = "".join(part for part, _ in self._held)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
@@ -47,12 +52,12 @@ class Transcript:
         )
         return self._take(next(starts, len(text)))
 
-    def _take(self, characters: int) -> list[Piece]:
+    def _take(self, characters: int) -> list[Part]:
         taken = []
         while characters:
-            text, source = self._held.pop(0)
+            text, token = self._held.pop(0)
             if len(text) > characters:
-                self._held.insert(0, (text[characters:], source))
-            taken.append((text[:characters], source))
+                self._held.insert(0, (text[characters:], token))
+            taken.append((text[:characters], token))
             characters -= len(taken[-1][0])
         return taken

@@ -4,12 +4,11 @@ The states that the head learns from are kept as the text is written: reading it
 as long as writing it.
 """
 
-import operator
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save
 
 from dssd.files import write_atomically
+from dssd.generation import shared_length
 from dssd.kernels.layout import in_place
 from dssd.kernels.protocol import Activations, Floats, Ops
 from dssd.model.transformer import Model, forward
@@ -60,8 +60,7 @@ class _Lane:
     def begin(self, script: Script) -> None:
         """What it shares with the last text, such as a system message, is still cached."""
         opening, role = next(script)
-        same = map(operator.eq, self.ids[: self.position], opening[:-1])
-        self.position = sum(takewhile(bool, same))
+        self.position = shared_length(self.ids[: self.position], opening[:-1])
         self.script, self.ids, self.roles = script, list(opening), [role] * len(opening)
 
     def advance(self, logits: Floats) -> bool:

@@ -16,8 +16,6 @@ from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner
 from dssd.model.transformer import Model
 from dssd.training.train import train
-from dssd.worker import Job, Worker
-from render.feed import ModelFeed
 from tests import GPU
 from tests.tiny import FAMILIES, Scripted, in_transformers, save_model
 
@@ -72,6 +70,16 @@ def test_each_family_has_the_logits_of_transformers(kernels, tmp_path, family):
     np.testing.assert_allclose(runner.verify(chain(ids[-2:], len(ids) - 2)), expected, atol=2e-4)
 
 
+def test_the_example_model_trains_a_pack_and_describes_an_item(kernels, items, tmp_path):
+    pack, _ = train(items, out=tmp_path, tokens=4000, steps=20, device=kernels.device.type)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dssd.engine.measure_costs", lambda runner: PassCosts({4: 1e3}, 0.0))
+        engine = Engine(Model(Checkpoint(items), kernels), pack)
+    run = engine.generate("green slime with gold crown", max_new_tokens=40 if GPU else 4)
+    assert run.text.startswith("this green slime wobbles")
+    assert not GPU or run.text.endswith("its gold crown once belonged to a forgotten king")
+
+
 def test_a_round_waits_once_for_its_pass_and_captures_nothing(engine):
     gpu, answer = engine.model.kernels.gpu, engine.generate("hi", max_new_tokens=4, drafters=[]).ids
     captures = gpu.captures
@@ -88,7 +96,7 @@ def test_the_kernels_pass_their_own_check(kernels):
 
 
 @pytest.mark.parametrize("fault", ["absent", "rounded"])
-def test_kernels_that_fail_give_way_and_log_and_page_say_so(
+def test_kernels_that_fail_give_way_and_log_and_setup_say_so(
     kernels, small, monkeypatch, caplog, fault
 ):
     if fault == "absent":
@@ -98,10 +106,9 @@ def test_kernels_that_fail_give_way_and_log_and_page_say_so(
         monkeypatch.setattr(
             type(kernels.gpu), "fetch", lambda gpu, xs: fetch(gpu, [x.half().to(x) for x in xs])
         )
-    worker, fallback = Worker(), checked_triton.__wrapped__(kernels.device)
-    worker.engines["small"] = Engine(Model(Checkpoint(small[0]), fallback))
-    assert worker.engines["small"].generate("hi", max_new_tokens=3).ids
-    for said in (caplog.text, ModelFeed(worker, Job("small")).lines()):
+    engine = Engine(Model(Checkpoint(small[0]), checked_triton.__wrapped__(kernels.device)))
+    assert engine.generate("hi", max_new_tokens=3).ids
+    for said in (caplog.text, engine.setup.notice):
         assert "The Triton kernels cannot be used" in said
         assert fault == "absent" or "logits are off" in said
 

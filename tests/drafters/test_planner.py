@@ -4,7 +4,7 @@ import pytest
 
 from dssd import Draft, InputError
 from dssd.drafters.costs import PassCosts
-from dssd.drafters.panel import Panel
+from dssd.drafters.panel import Account, Panel
 from dssd.drafters.planner import Planner
 from dssd.tree import Node
 
@@ -93,3 +93,14 @@ def test_a_slow_drafter_is_skipped_unless_it_is_pinned(monkeypatch, pinned, call
     for _ in range(20):
         planner.commit(planner.plan(Node(0), 0, 1).nodes[:1], [1], 1.0)
     assert len(asked) == calls
+
+
+def test_a_network_that_met_a_busy_moment_is_soon_thought_quick_again(engine):
+    with engine._kit.lease(["head"], exit_layer=0) as (_, (head,)):
+        account = Account(head)
+        for _ in range(3):
+            account._note_call(10.0)
+        assert account.seconds == 10
+        for _ in range(3):
+            account.commit([1])
+        assert account.seconds == 1.5 * head.network.fastest_call < 10

@@ -21,6 +21,10 @@ def words(markup):
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
 
 
+def labels(markup):
+    return [words(label) for label in re.findall('stat-label">(.*?)</div>', markup, re.S)]
+
+
 def test_text_stays_text():
     for colored in (True, False):
         markup = tokens_html([(HOSTILE, "copy"), ("x", HOSTILE)], colored=colored)
@@ -50,8 +54,8 @@ def test_a_slowdown_a_difference_and_drift_are_shown_as_they_are():
 
 
 def test_only_the_cards_that_apply_are_shown():
-    assert re.findall('stat-label">([^<]*)', stats_html(run(1, 2))) == [
+    assert labels(stats_html(run(1, 2))) == [
         "DSSD tokens/s",
         "Tokens per verification",
     ]
-    assert re.findall('stat-label">([^<]*)', stats_html(replace(run(1), ar=run(1)))) == ["Output"]
+    assert labels(stats_html(replace(run(1), ar=run(1)))) == ["Output"]

@@ -6,7 +6,7 @@ TOKENIZER = byte_level_tokenizer()
 
 def feed(transcript, text):
     ids = TOKENIZER.encode(text, add_special_tokens=False)
-    kept, pieces = transcript.feed(ids, ["copy"] * len(ids))
+    kept, pieces = transcript.feed(ids)
     return TOKENIZER.decode(ids[:kept]), "".join(part for part, _ in pieces)
 
 

@@ -122,12 +122,12 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
     head = step.data + layout[first, SEQUENCE] * step.sequence_bytes + kv_head * step.head_bytes
     count = (last - first) * share
     shared, reach = np.int64(layout[first, PREFIX]), 0
-    oldest = shared  # no row's window reaches further back
+    oldest = int(shared)  # no row's window reaches further back
     for row in range(first, last):
         shared = min(shared, layout[row, PREFIX])
         reach = max(reach, layout[row, SLOT] + 1)
-        oldest = min(oldest, layout[row, POSITION] + 1 - step.window)
-    oldest = max(0, min(oldest, shared)) // BLOCK * BLOCK
+        oldest = min(oldest, layout[row, PREFIX], layout[row, POSITION] + 1 - step.window)
+    oldest = max(0, oldest) // BLOCK * BLOCK
 
     # Each query has one line of scratch: the query, its sums, its total and its scores.
     padded = (dim + STRIP - 1) // STRIP * STRIP

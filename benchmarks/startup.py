@@ -1,20 +1,17 @@
-"""Time to the first token, peak memory, and the page's figures beside Python's."""
+"""Time from a launch to the first token, and peak memory."""
 
 import statistics
 import subprocess
 import sys
 import time
-import tomllib
 
 import psutil
 from playwright.sync_api import Browser, Page
 
-import static
-from benchmarks.browser import ask, chromium, demo, set_length
-from dssd import Engine, defaults
+from benchmarks.browser import ask, chromium, demo
+from dssd import defaults
 
 MODEL, REPEATS, NEW_TOKENS = defaults.models()[0], 3, 128
-EXAMPLES = tomllib.loads(static.read("examples.toml"))
 COMMAND = [sys.executable, "-m", "dssd", "generate"]
 
 
@@ -37,7 +34,7 @@ def launch_page(browser: Browser) -> float:
     start = time.perf_counter()
     with demo(MODEL) as address, open_page(browser, address) as page:
         ask(page, "Why is the sky blue?")
-        page.wait_for_selector(".dssd-text .tok")
+        page.wait_for_selector(".dssd-text:has(.cursor) .tok")
         return time.perf_counter() - start
 
 
@@ -53,30 +50,6 @@ def memory() -> float:
     return peak / 1e6
 
 
-def compare_with_python(browser: Browser) -> None:
-    engine = Engine.load(MODEL)
-    print(
-        "| Example | Speedup card | Python | Page tokens/s | Python tokens/s |\n" + "|---" * 5 + "|"
-    )
-    with demo(MODEL) as address, open_page(browser, address) as page:
-        page.get_by_role("button", name="Settings").click()
-        set_length(page, NEW_TOKENS)
-        for name, example in EXAMPLES.items():
-            prompt, figures = example["prompt"], []
-            for _ in range(REPEATS):
-                ask(page, prompt)
-                page.wait_for_function("!document.querySelector('.stat')", polling=250)
-                page.wait_for_function("document.querySelector('.stat')", polling=250)
-                card, rate = page.locator(".stat-value").all_text_contents()[:2]
-                time.sleep(0.5)
-                run = engine.generate(prompt, max_new_tokens=NEW_TOKENS, compare=True)
-                figures.append(
-                    (float(card[:-1]), run.speedup, float(rate), run.decode_tokens_per_s)
-                )
-            medians = map(statistics.median, zip(*figures, strict=True))
-            print("| {} | {:.2f}x | {:.2f}x | {:.0f} | {:.0f} |".format(name, *medians), flush=True)
-
-
 def main() -> None:
     print(f"Peak memory: {max(memory() for _ in range(REPEATS)):,.0f} MB")
     print(
@@ -85,7 +58,6 @@ def main() -> None:
     with chromium() as browser:
         seconds = statistics.median(launch_page(browser) for _ in range(REPEATS))
         print(f"First token, page: {seconds:.1f} s", flush=True)
-        compare_with_python(browser)
 
 
 if __name__ == "__main__":

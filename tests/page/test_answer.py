@@ -1,5 +1,3 @@
-"""The real page in Chromium, with the real 135M model."""
-
 import json
 from urllib.parse import urlsplit
 
@@ -7,46 +5,16 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import ask, chromium, demo, set_length
-from dssd import Generation, Round
-from render import tokens_html
-from render.markup import fill, player_html
+from benchmarks.browser import ask, finish, set_length
 from tests.tiny import REAL_MODEL
 
-expect.set_options(timeout=120_000)
 COPY = "Copied from context"
 LONG = "Write a very long essay on the history of navigation."
 
 
-@pytest.fixture(scope="module")
-def address():
-    with demo(REAL_MODEL) as address:
-        yield address
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, address):
-    """Fails its test on a script error or a request to another host."""
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
-    page.on("pageerror", faults.append)
-    page.on("request", lambda r: r.url.startswith((address, "blob:", "data:")) or faults.append(r))
-    page.goto(address)
-    expect(page.locator(".model-line")).to_contain_text("Ready")
-    page.get_by_role("button", name="Settings").click()
-    set_length(page, 48)
-    yield page
-    page.close()
-    assert faults == []
-
-
 def test_an_example_streams_in_colour_and_ends_with_its_figures(page, load):
     page.get_by_role("button", name="Word problem").click()
+    finish(page)
     expect(page.locator(".stat-ok")).to_contain_text("✓ identical")
     prompt = page.locator("#prompt textarea").input_value()
     expected = load(REAL_MODEL).generate(prompt, max_new_tokens=48, drafters=())
@@ -68,7 +36,7 @@ def test_an_example_streams_in_colour_and_ends_with_its_figures(page, load):
 
 def test_the_replay_plays_pauses_and_scrubs_both_lanes_on_one_clock(page):
     ask(page, LONG)
-    expect(page.locator(".replay")).to_be_visible()
+    finish(page)
     timelines = json.loads(page.locator(".replay-data").get_attribute("data-replay"))
     end = max(timeline[-1][0] for timeline in timelines.values())
     page.locator(".scrub").fill("400")
@@ -103,7 +71,7 @@ def test_stop_keeps_the_text_and_the_next_request_is_served(page):
     expect(page.locator(".run-status")).to_have_text("Writing")
     set_length(page, 5)
     ask(page, "Name a colour.")  # which replaces the running request
-    expect(page.locator(".stat-ok")).to_be_visible()
+    finish(page)
     assert page.locator(".dssd-text .tok").count() <= 5
 
 
@@ -118,7 +86,7 @@ def test_settings_decide_the_legend_and_the_cards(page):
 
 def test_the_first_example_sets_layer_4_and_the_visitor_may_choose_another(page):
     page.get_by_role("button", name="Edit a text").click()
-    expect(page.locator(".stat-ok")).to_be_visible()
+    finish(page)
     expect(page.locator(".legend .key-head")).to_have_text("Exit head (layer 4)")
     expect(page.locator("#exit-layer").get_by_label("4")).to_be_checked()
     page.locator("#exit-layer").get_by_label("8").check()
@@ -134,26 +102,14 @@ def test_bad_input_gets_a_message_and_the_prompt_stays(page):
     expect(page.locator("#prompt textarea")).to_have_value("word " * 9000)
 
 
-def test_text_stays_text_and_a_reader_who_scrolled_up_is_left_there(page):
-    hostile = "<b>${alert(1)}{{x}}</script><img src=x>\"'&amp;\r\n"
-    rounds = (Round((1,), ("copy",), ((hostile, "copy"),), 0.1),)
-    run = Generation([0], rounds, "stop", ar=Generation([0], rounds, "stop"))
-    lines = [
-        ["set", "answer", tokens_html([], cursor=True)],
-        ["add", "answer", fill("text", "spans", [(hostile, "copy")] * 40)],
-        ["set", "race", player_html(run)],
-    ]
-    send = """async (lines) => {
-        const module = performance.getEntriesByType("resource").find((r) => /feed.js/.test(r.name));
-        window.apply ??= (await import(module.name)).follow(document.querySelector(".results"));
-        apply("1\\n" + lines.map((line) => JSON.stringify(line) + "\\n").join(""));
-        return document.querySelector(".dssd-text").scrollTop;
-    }"""
-    assert page.evaluate(send, lines) > 0
-    assert page.locator(".dssd-text").text_content() == hostile * 40
-    assert page.locator(".lane-text").all_text_contents() == [hostile] * 2
-    page.locator(".dssd-text").evaluate("(box) => { box.scrollTop = 0; }")
-    assert page.evaluate(send, [*lines, lines[1]]) == 0
+def test_a_streaming_answer_follows_its_end_unless_the_reader_scrolled_up(page):
+    set_length(page, 2000)
+    ask(page, LONG)
+    page.wait_for_function("document.querySelector('.dssd-text').scrollTop > 60")
+    box = page.locator(".dssd-text")
+    height = box.evaluate("(box) => { box.scrollTop = 0; return box.scrollHeight; }")
+    page.wait_for_function(f"document.querySelector('.dssd-text').scrollHeight > {height + 30}")
+    assert box.evaluate("(box) => box.scrollTop") == 0
 
 
 def test_an_emptied_setting_gets_a_message(page):
@@ -166,7 +122,7 @@ def test_an_emptied_setting_gets_a_message(page):
 def test_nothing_overflows_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 800})
     ask(page, LONG)
-    expect(page.locator(".replay")).to_be_visible()
+    finish(page)
     expect(page.locator(".dssd-text")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 

@@ -1,0 +1,154 @@
+"""Every kind of request through every interface: python -m benchmarks.corners PROMPTS.
+
+The prompts are the file's own, joined and cut to length. The model has no end token here.
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from gradio_client import Client
+from playwright.sync_api import Page
+
+from benchmarks.browser import chromium, demo, open_settings, set_length, timed_ask
+from benchmarks.page import without_end
+from dssd import Engine, defaults
+from dssd.text.prompt_file import read_prompts
+
+SIZES = ((20, 16), (800, 16), (7000, 16), (20, 2000), (800, 2000), (7000, 1000))
+
+FILTERED = {
+    "temperature": 0.7,
+    "seed": 0,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "stop": "THE VERY END",
+}
+NEXT_TURN = "Now put that more simply."
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    prompt: str
+    options: dict[str, Any]
+    repeats: int
+    follows: bool = False  # the prompt and its answer come first, and a second turn is timed
+
+
+def cases(engine: Engine, file: str) -> Iterator[Case]:
+    texts = [str(entry.prompt) for entry in read_prompts(file)][::-1]
+    for number, (size, length) in enumerate(SIZES):
+        ids = engine.tokenizer.encode("\n\n".join(texts[7 * number :]), verbose=False)[:size]
+        prompt, limit = engine.tokenizer.decode(ids), {"max_new_tokens": length}
+        repeats = 5 if size < 1000 and length < 100 else 1
+        yield Case(f"{size:,} + {length:,}, greedy", prompt, limit, repeats)
+        yield Case(f"{size:,} + {length:,}, sampled", prompt, limit | FILTERED, repeats)
+        if (size, length) == (800, 16):
+            yield Case("A follow-up to 800, + 128", prompt, {"max_new_tokens": 128}, 3, True)
+
+
+class Clients:
+    """Each gives the seconds from asking to the last token, by its own clock."""
+
+    def __init__(self, engine: Engine, model: str, page: Page, api: Client) -> None:
+        self._engine, self._model, self._page, self._api = engine, model, page, api
+
+    def turns(self, case: Case, answer: Any) -> Any:
+        if not case.follows:
+            return case.prompt
+        said = case.prompt, answer(case.prompt, case.options | {"reuse_cache": False}), NEXT_TURN
+        return [
+            {"role": r, "content": c}
+            for r, c in zip(("user", "assistant", "user"), said, strict=True)
+        ]
+
+    def python(self, case: Case, **more: Any) -> tuple[float, Any]:
+        prompt = self.turns(case, lambda text, options: self._engine.generate(text, **options).text)
+        start = time.perf_counter()
+        run = self._engine.generate(prompt, reuse_cache=case.follows, **case.options | more)
+        return time.perf_counter() - start, run
+
+    def api(self, case: Case) -> float:
+        def answer(prompt: Any, options: dict[str, Any]) -> Any:
+            return self._api.predict(prompt, options, api_name="/generate")["stats"]["text"]
+
+        prompt, start = self.turns(case, answer), time.perf_counter()
+        answer(prompt, case.options | {"reuse_cache": case.follows})
+        return time.perf_counter() - start
+
+    def page(self, case: Case) -> float:
+        set_length(self._page, case.options["max_new_tokens"])
+        seen = timed_ask(self._page, case.prompt)
+        return (timed_ask(self._page, NEXT_TURN, "#follow-up") if case.follows else seen).last
+
+    def command(self, case: Case) -> float:
+        """From the first token on, since its start-up is a figure of its own."""
+        options = [f"--{name.replace('_', '-')}={value}" for name, value in case.options.items()]
+        command = [
+            sys.executable,
+            "-m",
+            "dssd",
+            "generate",
+            "-m",
+            self._model,
+            *options,
+            "--",
+            case.prompt,
+        ]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0) as process:
+            assert process.stdout
+            times = [time.perf_counter() for _ in iter(lambda: process.stdout.read(65536), b"")]  # type: ignore[union-attr]
+        return times[-1] - times[0]
+
+
+def measure(clients: Clients, case: Case) -> Iterator[tuple[str, float]]:
+    seconds, run = clients.python(case)
+    yield "api", seconds / clients.api(case)
+    if "top_p" not in case.options:  # which the page does not offer
+        yield "page", seconds / clients.page(case)
+        time.sleep(0.7)
+    if not case.follows:
+        yield "command", run.stats["decode_seconds"] / clients.command(case)
+    _, both = clients.python(case, compare=True)
+    assert both.identical
+    yield "speedup", both.speedup
+
+
+def sampling_share(engine: Engine, prompt: str) -> float:
+    """Plain decoding with top-p and a penalty against greedy, with their rounds taking turns."""
+    streams = (engine.stream(prompt, drafters=(), **options) for options in ({}, FILTERED))
+    pairs = [(a.seconds, b.seconds) for a, b in zip(*streams, strict=True)][1:]
+    return sum(a for a, _ in pairs) / sum(b for _, b in pairs)
+
+
+def main(file: str) -> None:
+    with TemporaryDirectory() as folder, chromium() as browser:
+        model = without_end(defaults.models()[0], Path(folder))
+        with demo(model) as address:
+            page = open_settings(browser, address)
+            page.get_by_label("Compare with plain decoding").uncheck()
+            engine = Engine.load(model)
+            clients = Clients(engine, model, page, Client(address, verbose=False))
+            print("| Prompt + answer | Speedup | Command | Page | API |\n" + "|---" * 5 + "|")
+            for case in (every := list(cases(engine, file))):
+                rows = [dict(measure(clients, case)) for _ in range(case.repeats)]
+                found = {key: statistics.median(row[key] for row in rows) for key in rows[0]}
+                shares = (
+                    f"{found[k]:.0%}" if k in found else "" for k in ("command", "page", "api")
+                )
+                print(
+                    f"| {case.name} | {found['speedup']:.2f}x | {' | '.join(shares)} |", flush=True
+                )
+    for case in (every[0], every[5]):
+        print(f"Top-p, penalty, {case.name.split()[0]}: {sampling_share(engine, case.prompt):.0%}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,98 @@
+"""The parts of a run's record. docs/formats.md describes them as they are saved."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Piece = tuple[str, str]  # text, source
+Setting = bool | int | float | str | list[str] | None
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # as it reads in the middle of a text
+    piece: str  # as the vocabulary spells it
+    kind: Literal["text", "reserved", "byte", "unknown"]
+    score: float | None  # its log probability, in a Unigram vocabulary
+
+
+class Guess(NamedTuple):
+    """A node of a round's tree. Row 0 is the root, and the guesses are rows 1, 2 and so on."""
+
+    id: int
+    text: str
+    source: str
+    chance: float  # by the planner, that the whole path down to here is accepted
+    parent: int  # its row
+
+
+class Candidate(NamedTuple):
+    id: int
+    text: str
+    chance: float  # by the head
+
+
+@dataclass(frozen=True)
+class Inputs:
+    messages: tuple[tuple[str, str], ...] = ()  # role, content
+    tokens: tuple[Token, ...] = ()  # of the whole prompt, with its template
+    prediction: tuple[Token, ...] = ()
+    dropped: str = ""  # the prompt's characters that the tokenizer leaves out
+    settings: tuple[tuple[str, Setting], ...] = ()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a run was made on. None is unknown."""
+
+    model: str | None = None
+    device: str | None = None
+    kernels: str | None = None
+    threads: int | None = None
+    clock_mhz: int | None = None
+    drafters: tuple[str, ...] = ()  # all that the engine has
+    draft_model: str | None = None
+    pass_seconds: tuple[float, ...] = ()  # for 1 row, 2 rows and so on, as measured at loading
+    notice: str | None = None  # why slower kernels stood in
+
+
+@dataclass(frozen=True)
+class Round:
+    """What one pass added. A run's first round is the prefill, which adds one token."""
+
+    ids: tuple[int, ...]
+    sources: tuple[str, ...]
+    pieces: tuple[Piece, ...]
+    seconds: float  # the engine's time for the whole round, without any wait for the consumer
+    plain: bool = False  # it belongs to the autoregressive run of a comparison
+    tree: tuple[Guess, ...] = ()
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    usual_seconds: float = 0.0  # what such a pass took when the engine was loaded
+    texts: tuple[str, ...] = ()  # of each id
+    places: tuple[int, ...] = ()  # for each piece, its first token's index in the run's ids
+    candidates: tuple[tuple[Candidate, ...], ...] = ()  # the head's, for each id; none if unasked
+    drafter_seconds: tuple[tuple[str, float], ...] = ()  # by each drafter's first source
+
+    @property
+    def drafted(self) -> tuple[str, ...]:
+        """The source of every draft that the pass checked."""
+        return tuple(guess.source for guess in self.tree)
+
+    @property
+    def path(self) -> list[int]:
+        """The rows of the root and of the drafts that were kept."""
+        rows = [0]
+        for row, guess in enumerate(self.tree, 1):  # parents come first
+            if guess.parent == rows[-1] and (guess.id,) == self.ids[len(rows) - 1 : len(rows)]:
+                rows.append(row)
+        return rows
+
+    @property
+    def rejected(self) -> list[Guess]:
+        """The likeliest run of drafts that the model's own pick replaced."""
+        chain, parent = [], self.path[-1]
+        for row, guess in enumerate(self.tree, 1):  # the likeliest come first
+            if guess.parent == parent and self.sources[-1] == "model":
+                chain.append(guess)
+                parent = row
+        return chain

@@ -1,0 +1,1 @@
+"""Serving many visitors: their jobs, the queue, and the engines that answer."""

@@ -1,0 +1,36 @@
+"""What the API's endpoint yields. docs/api.md describes it."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from dssd.errors import InputError
+from dssd.generation import Generation
+from dssd.serving.job import Order
+from dssd.serving.watch import watch
+from dssd.serving.worker import Worker
+
+FIGURES = ("text", "ids", "sources", "finish_reason", "seed", "decode_tokens_per_s")
+COMPARISON = ("speedup", "end_to_end_speedup", "identical", "drifted")
+
+
+async def messages(worker: Worker, order: Order) -> AsyncGenerator[dict[str, Any], None]:
+    sent = 0
+    async with aclosing(watch(worker, order)) as ticks:
+        async for job, over in ticks:
+            rounds = job.rounds[sent:]
+            sent += len(rounds)
+            pieces = [piece for each in rounds if not each.plain for piece in each.pieces]
+            if not over:
+                yield {"pieces": pieces, "ahead": worker.ahead_of(job)}
+            elif job.generation and not (job.error or job.cancelled):
+                yield {"pieces": pieces, "ahead": 0, "stats": _statistics(job.generation)}
+            else:
+                if pieces:
+                    yield {"pieces": pieces, "ahead": 0}
+                raise InputError(job.error or "The request was stopped.")
+
+
+def _statistics(run: Generation) -> dict[str, Any]:
+    figures = {name: getattr(run, name) for name in (*FIGURES, *COMPARISON)}
+    return {**run.stats, "prompt_tokens": len(run.prompt_ids), **figures}

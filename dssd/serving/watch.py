@@ -1,0 +1,31 @@
+"""Follows a job from an event loop."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from dssd.serving.job import Job, Order
+from dssd.serving.worker import Worker
+
+# Seconds between updates, which take processor time from the run that is being measured.
+TICK, WAITING_TICK = 0.1, 0.5
+
+
+async def watch(worker: Worker, order: Order) -> AsyncGenerator[tuple[Job, bool], None]:
+    """Yields the job and whether it is over. If the reader leaves, the job is cancelled.
+
+    It yields even when nothing is new, since Gradio notices a closed connection only then.
+    """
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    job = Job(order, wake=lambda: loop.is_closed() or loop.call_soon_threadsafe(woken.set))
+    try:
+        await asyncio.to_thread(worker.submit, job)
+        while not job.over:
+            woken.clear()
+            yield job, False
+            with suppress(TimeoutError):
+                pause = 0 if job.over else TICK if job.request else WAITING_TICK
+                await asyncio.wait_for(woken.wait(), pause)
+        yield job, True
+    finally:
+        job.cancel()

@@ -1,0 +1,114 @@
+"""Answers one job at a time, on one thread, so that each timed run has the machine to itself."""
+
+import logging
+import threading
+import time
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from itertools import takewhile
+from queue import SimpleQueue
+from typing import Protocol
+
+from dssd.errors import InputError, check_number
+from dssd.records import Setup
+from dssd.serving.job import Job, Order, Update
+from dssd.text.prompt import MAX_CHARACTERS, as_messages, check_size
+
+MAX_WAITING, MAX_NEW_TOKENS = 128, 2048
+
+
+class Host(Protocol):
+    """Where the engines are: a `Shelf` in this process, or one behind ZeroGPU."""
+
+    loading: tuple[str, float] | None
+
+    def setup(self, model: str) -> Setup | None: ...
+
+    def check(self, order: Order) -> None: ...
+
+    def answer(self, order: Order) -> Generator[Update, None, None]: ...
+
+
+class Worker:
+    def __init__(self, host: Host, models: Sequence[str], max_seconds: float) -> None:
+        self.host, self.models, self._max_seconds = host, models, max_seconds
+        self._queue: SimpleQueue[Job] = SimpleQueue()
+        self._unfinished: list[Job] = []
+        self._admitting = threading.Lock()
+        threading.Thread(target=self._work, name="dssd-worker", daemon=True).start()
+
+    def submit(self, job: Job) -> Job:
+        """A job that cannot be served is refused at once, not when its turn comes."""
+        try:
+            self._check(job.order)
+            if job.order.prompt is None and self.host.setup(job.order.model):
+                job.done = True
+            else:
+                self._admit(job)
+        except InputError as error:
+            job.error, job.done = str(error), True
+        return job
+
+    def load(self, model: str) -> None:
+        self.submit(Job(Order(model)))
+
+    def stop(self, visitor: str | None, cause: str | None = None) -> None:
+        for job in self._unfinished.copy():
+            if visitor and job.order.visitor == visitor:
+                job.cancel(cause)
+
+    def ahead_of(self, job: Job) -> int:
+        """How many prompts will be answered before this one."""
+        earlier = takewhile(lambda other: other is not job, self._unfinished.copy())
+        return sum(other.order.prompt is not None and not other.cancelled for other in earlier)
+
+    def _check(self, order: Order) -> None:
+        if order.model not in self.models:
+            raise InputError(f"This server offers only: {', '.join(self.models)}.")
+        if order.prompt is None:
+            return
+        check_size("prompt", [m["content"] for m in as_messages(order.prompt)], MAX_CHARACTERS)
+        length = order.options.get("max_new_tokens", 1)
+        check_number("max_new_tokens", length, int, least=1, most=MAX_NEW_TOKENS)
+        # Anything more could replace the template, or put control tokens into it.
+        switches = order.options.get("chat_template_kwargs") or {}
+        if not (isinstance(switches, Mapping) and all(type(x) is bool for x in switches.values())):
+            raise InputError("On a server, chat_template_kwargs may hold only true and false.")
+        self.host.check(order)
+
+    def _admit(self, job: Job) -> None:
+        with self._admitting:
+            self.stop(job.order.visitor, "A newer request from the same client replaced this one.")
+            if self.ahead_of(job) > MAX_WAITING:
+                raise InputError(f"{MAX_WAITING} requests are waiting. Try again soon.")
+            self._unfinished.append(job)
+            self._queue.put(job)
+
+    def _work(self) -> None:
+        while True:
+            job = self._queue.get()
+            try:
+                if not job.cancelled:
+                    job.context.run(self._run, job)
+            except InputError as error:
+                job.error = str(error)
+            except Exception as error:
+                logging.getLogger("dssd").exception("A request failed")
+                job.error = f"The engine failed with {type(error).__name__}. Its log has the cause."
+            finally:
+                job.done = True
+                self._unfinished.remove(job)
+                job.wake()
+
+    def _run(self, job: Job) -> None:
+        deadline = 0.0
+        with closing(self.host.answer(job.order)) as updates:
+            for update in updates:
+                job.note(update)
+                deadline = (
+                    deadline or time.monotonic() + self._max_seconds
+                )  # loading is not counted
+                if time.monotonic() > deadline:
+                    job.cancel(f"Stopped at this server's limit of {self._max_seconds:g} seconds.")
+                if job.cancelled:
+                    return

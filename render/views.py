@@ -1,0 +1,52 @@
+"""A finished run as the viewer takes it, and the files that hold a viewer or a report."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+import static
+from dssd.bench.tables import cells
+from dssd.generation import Generation
+from dssd.records import Inputs
+from dssd.saved import to_json
+from render.markup import fill, legend_html, player_html, stats_html
+
+LABEL = 50  # characters
+
+
+def label(inputs: Inputs) -> str:
+    words = " ".join(inputs.messages[-1][1].split()) if inputs.messages else ""
+    return words if len(words) <= LABEL else f"{words[: LABEL - 1]}…"
+
+
+def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
+    """The HTML of each of the viewer's slots, and the saved run, which the inspector reads."""
+    slots = {
+        "status": fill("page", "ending", run, recorded),
+        "asked": fill("text", "conversation", run.inputs),
+        "answer": fill("text", "rounds_box", run.rounds, run.exit_layer),
+        "legend": legend_html(run.possible_sources, run.exit_layer),
+        "row": fill("compare", "row", run),
+        "stats": stats_html(run),
+        "details": fill("details", "details", run),
+        "analysis": fill("analysis", "analysis", run) if run.ar else "",
+        "race": player_html(run) if run.ar else "",
+    }
+    brief = fill("compare", "brief", run)
+    return {"label": label(run.inputs), "brief": brief, "slots": slots, "saved": to_json(run)}
+
+
+def run_html(run: Generation) -> str:
+    """One file with the replay and the inspector, which needs no network."""
+    modules = {}
+    for name in static.names(".js"):  # a data address has no neighbours, so they get plain names
+        source = static.read(name).replace('from "./', 'from "dssd/')
+        modules[f"dssd/{name}"] = (
+            f"data:text/javascript;base64,{base64.b64encode(source.encode()).decode()}"
+        )
+    return fill("files", "run", view(run, recorded=True), modules, static.styles())
+
+
+def report_html(report: Mapping[str, Any]) -> str:
+    """A benchmark's report, with charts."""
+    return fill("files", "report", report, cells, static.styles())

@@ -1,0 +1,69 @@
+// The run that is being written. Its methods are the actions of a feed.
+// It keeps its own elements, so it goes on growing while another run is on show.
+
+import { followingEnd } from "./text.js";
+
+export class Live {
+  constructor(viewer) {
+    this.viewer = viewer;
+    this.meanwhile = viewer.find(".meanwhile");
+    viewer.find(".show-live").addEventListener("click", () => viewer.show(this.run));
+  }
+
+  begin() {
+    if (this.run && !this.run.saved) this.viewer.runs.remove(this.run);
+    this.run = { label: "Latest request", slots: {}, elements: {}, running: true };
+    this.viewer.runs.add(this.run);
+    this.viewer.show(this.run);
+    // On a narrow screen the answer is below the form, where a new run would go unseen.
+    const panel = this.slot("answer").closest(".panel");
+    if (panel.getBoundingClientRect().top > innerHeight - 200) panel.scrollIntoView();
+  }
+
+  /** The wait is over, so the run is shown to a visitor who looked at another meanwhile. */
+  start() {
+    if (this.viewer.current !== this.run) this.viewer.show(this.run);
+  }
+
+  slot(name) {
+    return this.run.elements[name];
+  }
+
+  set(name, html) {
+    this.slot(name).innerHTML = this.run.slots[name] = html;
+    if (name !== "status") return;
+    this.meanwhile.firstElementChild.textContent = this.slot(name).firstElementChild.textContent;
+  }
+
+  /** The newest round's drafts are shown as pending, and get their verdict at the next update. */
+  add(name, html) {
+    const text = this.slot(name).querySelector(".text");
+    const cursor = text.lastElementChild;
+    followingEnd(text, () => {
+      this.judged?.classList.remove("judged");
+      this.judged = this.pending;
+      this.judged?.classList.replace("pending", "judged");
+      cursor.insertAdjacentHTML("beforebegin", html);
+      this.pending = name === "answer" ? cursor.previousElementSibling : null;
+      this.pending?.classList.add("pending");
+    });
+  }
+
+  end(name) {
+    for (const round of [this.pending, this.judged]) round?.classList.remove("pending", "judged");
+    this.pending = this.judged = null;
+    this.slot(name).querySelector(".cursor")?.remove();
+  }
+
+  finish(view) {
+    const { run, viewer } = this;
+    const shown = viewer.current === run;
+    run.running = false;
+    this.slot("race").replaceChildren();
+    if (!view) return;
+    Object.assign(run, view);
+    viewer.runs.complete(run);
+    if (shown) viewer.show(run, ["asked", "answer", "legend"]);
+    else this.meanwhile.firstElementChild.textContent = "Finished.";
+  }
+}

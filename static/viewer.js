@@ -1,0 +1,102 @@
+// Shows one run at a time in the slots of the results template. A run is a view from
+// render/views.py, or the live run. An exported file has the same viewer, with no server.
+
+import { Comparison } from "./compare.js";
+import { connectFiles } from "./files.js";
+import { Inspector } from "./inspector.js";
+import { recordOf } from "./record.js";
+import { startReplay } from "./replay.js";
+import { Runs } from "./runs.js";
+import { Tabs } from "./tabs.js";
+
+export class Viewer {
+  constructor(root, server) {
+    this.root = root;
+    this.server = server;
+    this.runs = new Runs(this);
+    this.tabs = new Tabs(root);
+    this.inspector = new Inspector(this);
+    this.comparison = new Comparison(this);
+    connectFiles(this);
+    root.addEventListener("click", ({ target }) => {
+      if (target.matches(".open-recorded")) this.choose("recorded 0");
+    });
+    // As classes, since a selector that looks for the checkboxes would be tested at every token.
+    for (const [box, name, when] of [[".colours", "plain", false], [".keep-rejected", "keeping", true]]) {
+      this.find(box).addEventListener("change", ({ target }) =>
+        root.classList.toggle(name, target.checked === when),
+      );
+    }
+  }
+
+  find(selector) {
+    return this.root.querySelector(selector);
+  }
+
+  /** Resolves to what a function of the server returns, or to nothing once its error is shown. */
+  async call(name, value) {
+    const failed = { error: "The server cannot be reached." };
+    const answer = (await this.server[name](value).catch(() => null)) ?? failed;
+    this.complain(answer.error ?? "");
+    return answer.error ? undefined : answer;
+  }
+
+  complain(text) {
+    this.find(".file-problem").textContent = text;
+  }
+
+  async choose(key) {
+    this.wanted = key;
+    if (!this.runs.byKey.has(key)) {
+      const view = await this.call("recorded", Number(key.split(" ")[1]));
+      if (view) this.runs.byKey.set(key, { ...view, key, name: `Recorded: ${view.label}` });
+    }
+    if (this.wanted === key && this.runs.byKey.has(key)) this.show(this.runs.byKey.get(key));
+  }
+
+  open(view) {
+    this.runs.add(view);
+    this.runs.complete(view);
+    this.show(view);
+  }
+
+  /** `kept` names the slots that are already right, and whose scrolling should stay. */
+  show(run, kept = []) {
+    const previous = this.current;
+    [this.current, this.wanted] = [run, run.key];
+    if (run.saved) this.finished = run;
+    if (previous?.running) this.waitingFor = previous;
+    if (run.running || run === this.waitingFor) this.waitingFor = null;
+    if (previous?.saved && previous !== run && previous !== this.waitingFor) delete previous.elements;
+    for (const slot of this.root.querySelectorAll("[data-slot]")) {
+      const name = slot.dataset.slot;
+      if (kept.includes(name)) continue;
+      let element = run.saved ? null : run.elements[name];
+      if (!element) {
+        element = slot.cloneNode(false);
+        element.innerHTML = run.slots[name] ?? "";
+        if (run.elements) run.elements[name] = element;
+      }
+      if (element !== slot) slot.replaceWith(element);
+    }
+    this.find(".meanwhile").hidden = !this.waitingFor;
+    for (const button of this.root.querySelectorAll(".needs-run")) button.disabled = !run.saved;
+    this.runs.mark(run);
+    if (!run.running) this.tabs.offer("Analysis", Boolean(run.slots.analysis));
+    this.inspector.load(run);
+    this.comparison.update();
+    const data = this.find(".replay-data");
+    if (data) {
+      const openRound = (number) => this.inspector.openRound(number, { reveal: true });
+      startReplay(this.find(".replay"), JSON.parse(data.dataset.replay), recordOf(run), openRound);
+    }
+  }
+
+  /** The messages of the last finished run on show, with its answer, for a follow-up. */
+  conversation() {
+    if (!this.finished) return [];
+    const { inputs, rounds } = recordOf(this.finished);
+    const answer = rounds.flatMap((round) => round.pieces.map(([text]) => text)).join("");
+    return [...inputs.messages, ["assistant", answer]].map(([role, content]) => ({ role, content }));
+  }
+}

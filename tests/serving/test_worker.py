@@ -1,0 +1,86 @@
+import shutil
+import threading
+import time
+import weakref
+
+import pytest
+
+from dssd import defaults
+from dssd.errors import InputError
+from dssd.serving.job import Job, Order
+from dssd.serving.shelf import Shelf
+from dssd.serving.worker import MAX_WAITING, Worker
+
+
+class Held:
+    """A host whose every answer goes on until the gate opens."""
+
+    loading = None
+
+    def __init__(self):
+        self.gate, self.answered = threading.Event(), []
+
+    def check(self, order): ...
+
+    def answer(self, order):
+        self.answered.append(order.prompt)
+        while not self.gate.wait(0.001):
+            yield 0.0
+
+
+def wait(job):
+    while not job.done:
+        time.sleep(0.002)
+    return job
+
+
+def test_jobs_run_one_at_a_time_and_know_their_place_in_a_bounded_queue():
+    worker = Worker(host := Held(), ["m"], 600)
+    jobs = [worker.submit(Job(Order("m", str(n), visitor=str(n)))) for n in range(MAX_WAITING + 2)]
+    assert [worker.ahead_of(job) for job in jobs[:-1]] == list(range(MAX_WAITING + 1))
+    assert jobs[-1].error == "128 requests are waiting. Try again soon."
+    assert host.answered in ([], ["0"])
+    worker.stop("1")
+    assert worker.ahead_of(jobs[2]) == 1
+    host.gate.set()
+    wait(jobs[-2])
+    assert host.answered == [str(n) for n in range(MAX_WAITING + 1) if n != 1]
+
+
+def test_a_visitor_has_one_job_and_the_operator_caps_its_time():
+    worker = Worker(Held(), ["m"], 0.2)
+    first, second = (worker.submit(Job(Order("m", "hi", visitor="a"))) for _ in "12")
+    assert "replaced" in wait(first).error
+    assert wait(second).error == "Stopped at this server's limit of 0.2 seconds."
+
+
+def test_a_cache_is_reused_only_by_the_visitor_who_filled_it(folder):
+    worker = Worker(Shelf(device="cpu"), [str(folder)], 600)
+
+    def reused(visitor, prompt="one two three"):
+        job = wait(worker.submit(Job(Order(str(folder), prompt, {"max_new_tokens": 2}, visitor))))
+        return job.generation and job.generation.reused_tokens > 0
+
+    assert [reused(visitor) for visitor in ("a", "a", "b", "a", None, None)] == [0, 1, 0, 0, 0, 0]
+    assert [reused("a"), reused("b", "x!" * 400), reused("b")] == [False, None, False]
+
+
+def test_models_stay_loaded_within_the_budget(folder, tmp_path):
+    names = [str(shutil.copytree(folder, tmp_path / name)) for name in "abc"]
+    shelf = Shelf(2_000_000, device="cpu")
+    for name in (names[0], names[1], names[0]):
+        list(shelf.answer(Order(name)))
+    oldest = weakref.ref(shelf.engines[names[1]].model)
+    list(shelf.answer(Order(names[2])))
+    assert (list(shelf.engines), oldest()) == ([names[0], names[2]], None)
+    assert sum(engine.memory for engine in shelf.engines.values()) <= 2_000_000
+    with pytest.raises(InputError, match="MB of memory"):
+        list(Shelf(100_000, device="cpu").answer(Order(names[0])))
+
+
+def test_the_operator_lists_the_models_and_a_bad_setting_is_named(monkeypatch):
+    monkeypatch.setenv("DSSD_MODELS", "a/b, ./c,")
+    monkeypatch.setenv("DSSD_MAX_SECONDS", "soon")
+    assert defaults.models(gpu=True) == ["a/b", "./c"]
+    with pytest.raises(InputError, match="DSSD_MAX_SECONDS"):
+        defaults.max_seconds()
