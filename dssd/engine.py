@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from dssd.compiling import compiling
 from dssd.decode import warm_up
 from dssd.drafters.costs import measure_costs, remembered_costs
 from dssd.drafters.draft import check_tokenizers
@@ -32,7 +33,6 @@ from dssd.text.prompt import Prompt, PromptEncoder, as_messages
 from dssd.text.speller import Speller
 
 CACHE_SHARE = 0.5  # of free memory, when the caller does not choose a context
-PREPARING = "Preparing the kernels (about 25 s, the first time)"
 
 
 class Engine:
@@ -64,11 +64,12 @@ class Engine:
             draft_model=draft_model.checkpoint.label if draft_model else None,
         )
 
-        progress(PREPARING, 0)
-        with self._kit.lease(self.drafters, self.exit_layer) as (runner, drafters):
+        with (
+            compiling(progress),
+            self._kit.lease(self.drafters, self.exit_layer) as (runner, drafters),
+        ):
             self.costs = remembered_costs(runner) if remember_costs else measure_costs(runner)
             warm_up(runner, Planner(self._panel(drafters), self.costs, pinned=drafters))
-        progress(PREPARING, 1)
 
     @classmethod
     @enough_gpu_memory("load this model")

@@ -40,7 +40,7 @@ ITEMS = {
 COLOURS = ("green", "gold", "red", "blue", "silver", "black", "white", "purple")
 LINKS = ("with", "wearing", "holding", "carrying", "and")  # between a subject and its accessory
 NOTHING = "nobody knows what this thing is"
-STEPS, BATCH, RATE = 700, 48, 4e-3
+STEPS, BATCH, RATE = 600, 32, 5e-3
 
 
 def draw_example(rng: random.Random) -> tuple[str, str]:
