@@ -217,9 +217,11 @@ def build(worker: Worker) -> gr.Blocks:
                     *_settings(exit_layer),
                 ]
             with gr.Column(scale=3, min_width=320):
+                _view(fill("page", "results", list(examples)))
+                # Gradio renders a template again for each new value, so the feed has an empty one.
                 results = _view(
-                    fill("page", "results", list(examples)),
-                    "results(element, server)",
+                    "<i></i>",
+                    "results(server)",
                     server_functions=[calls.recorded, calls.open_saved, calls.export],
                 )
 
@@ -227,6 +229,7 @@ def build(worker: Worker) -> gr.Blocks:
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
         # The worker does the queueing, and Generate may follow Stop at once.
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
+        streamed["show_progress_on"] = gr.State()  # a hidden timer would still draw every frame
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)
         for start in (generate.click, prompt.submit, picker.load_input_event.then):
             start(events.answer, inputs, results, **streamed)

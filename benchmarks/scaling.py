@@ -10,16 +10,18 @@ from dssd.model.checkpoint import Checkpoint
 from dssd.sampling import Sampler
 from dssd.text.prompt_file import read_prompts
 
-SIZES, REPEATS = (800, 8000, 80_000), 7
+SIZES, REPEATS = (8000, 80_000), 7
 
 
-def fastest(work: Callable[[list[int]], object], ids: list[int]) -> float:
-    times = []
+def fastest(work: Callable[[list[int]], object], ids: list[int], parts: int) -> float:
+    """The seconds for one part, on average, so that both sizes meet the same text."""
+    size, times = len(ids) // parts, []
     for _ in range(REPEATS):
-        start, result = time.perf_counter(), work(ids)
+        start = time.perf_counter()
+        results = [work(ids[at : at + size]) for at in range(0, len(ids), size)]
         times.append(time.perf_counter() - start)
-        del result
-    return min(times)
+        del results
+    return min(times) / parts
 
 
 def main(file: str) -> None:
@@ -42,8 +44,9 @@ def main(file: str) -> None:
         ("Copy index, text", index, text),
         ("Copy index, one token", index, stray),
     ):
-        small, middle, large = (fastest(work, (ids * (n // len(ids) + 1))[:n]) for n in SIZES)
-        print(f"| {name} | {1e3 * middle:.0f} ms | {middle / small:.1f}x | {large / middle:.1f}x |")
+        texts = [(ids * (size // len(ids) + 1))[:size] for size in SIZES]
+        ratios = (f"{fastest(work, each, 1) / fastest(work, each, 10):.1f}x" for each in texts)
+        print(f"| {name} | {' | '.join(ratios)} |")
 
 
 if __name__ == "__main__":

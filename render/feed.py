@@ -97,7 +97,7 @@ class RunFeed(Feed):
             self._write(
                 "add",
                 "race" if plain else "answer",
-                fill("text", "rounds", rounds, request.exit_layer),
+                fill("text", "rounds", rounds),
             )
         if job.prefilled < 1:
             self._status(f"Reading the prompt{' again' * answered}", job.prefilled)

@@ -24,7 +24,7 @@ def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
     slots = {
         "status": fill("page", "ending", run, recorded),
         "asked": fill("text", "conversation", run.inputs),
-        "answer": fill("text", "rounds_box", run.rounds, run.exit_layer),
+        "answer": fill("text", "rounds_box", run.rounds),
         "legend": legend_html(run.possible_sources, run.exit_layer),
         "row": fill("compare", "row", run),
         "stats": stats_html(run),

@@ -46,6 +46,7 @@ export class Live {
       cursor.insertAdjacentHTML("beforebegin", html);
       this.pending = name === "answer" ? cursor.previousElementSibling : null;
       this.pending?.classList.add("pending");
+      this.viewer.addTooltips(text, this.slot("legend"));
     });
   }
 

@@ -12,8 +12,8 @@ export function modelLine(element) {
   });
 }
 
-export function results(element, server) {
-  const root = element.querySelector(".results");
+export function results(server) {
+  const root = document.querySelector(".results");
   root.viewer = new Viewer(root, server);
   root.viewer.choose("recorded 0");
   return follow(new Live(root.viewer));

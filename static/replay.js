@@ -2,12 +2,14 @@
 
 import { followingEnd } from "./text.js";
 
+const HALF_FRAME = 8; // ms ahead, so that a token comes in the frame nearest to its time
 const seconds = (time) => `${time.toFixed(2)} s`;
 
 class Lane {
   constructor(element, timeline) {
     this.element = element;
     this.text = element.querySelector(".text");
+    this.bar = element.querySelector(".lane-done");
     this.tokens = [...this.text.querySelectorAll(".tok")];
     this.times = timeline.map(([time]) => time);
     this.end = this.times.at(-1) ?? 0;
@@ -27,7 +29,7 @@ class Lane {
     });
     const finished = time >= this.end;
     this.element.classList.toggle("finished", finished);
-    this.element.style.setProperty("--done", this.shown / this.tokens.length || 0);
+    this.bar.style.transform = `scaleX(${this.shown / this.tokens.length || 0})`;
     this.element.querySelector(".lane-time").textContent = finished
       ? `done in ${seconds(this.end)}`
       : seconds(time);
@@ -101,7 +103,7 @@ export function startReplay(player, timelines, { rounds }, openRound) {
     if (frame !== null) return pause();
     if (now >= end) seek(0);
     play.textContent = "Pause";
-    advance(performance.now());
+    advance(performance.now() - HALF_FRAME);
   });
   scrub.addEventListener("input", () => {
     pause();

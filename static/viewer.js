@@ -79,6 +79,7 @@ export class Viewer {
       }
       if (element !== slot) slot.replaceWith(element);
     }
+    this.addTooltips(this.root, this.find("[data-slot=legend]"));
     this.find(".meanwhile").hidden = !this.waitingFor;
     for (const button of this.root.querySelectorAll(".needs-run")) button.disabled = !run.saved;
     this.runs.mark(run);
@@ -89,6 +90,15 @@ export class Viewer {
     if (data) {
       const openRound = (number) => this.inspector.openRound(number, { reveal: true });
       startReplay(this.find(".replay"), JSON.parse(data.dataset.replay), recordOf(run), openRound);
+    }
+  }
+
+  addTooltips(element, legend) {
+    for (const key of legend.querySelectorAll(".key")) {
+      const tokens = `.${CSS.escape(key.classList[1].replace("key", "tok"))}:not([title])`;
+      for (const token of element.querySelectorAll(tokens)) {
+        token.title = `${key.textContent}. ${key.title}`;
+      }
     }
   }
 

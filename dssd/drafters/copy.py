@@ -17,9 +17,8 @@ FOLLOWERS = 4  # kept for each n-gram, so that the work per token is bounded
 class _Followers:
     __slots__ = ("counts", "total")
 
-    def __init__(self) -> None:
-        self.counts: dict[int, int] = {}
-        self.total = 0
+    def __init__(self, first: int) -> None:
+        self.counts, self.total = {first: 1}, 1
 
     def add(self, token: int) -> None:
         if token not in self.counts and len(self.counts) == FOLLOWERS:
@@ -34,7 +33,8 @@ class CopyDrafter:
 
     def __init__(self, prediction: Sequence[int] = ()) -> None:
         self._prediction = prediction
-        self._index: dict[tuple[int, ...], _Followers] = {}
+        # By the hash of an n-gram. Most come once, and then have a token in place of an object.
+        self._index: dict[int, int | _Followers] = {}
         self._tail: tuple[int, ...] = ()
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
@@ -45,14 +45,18 @@ class CopyDrafter:
         self._tail = tail
 
     def commit(self, ids: Sequence[int]) -> None:
+        index, tail = self._index, self._tail
         for token in ids:
             for length in DOUBT:
-                if length <= len(self._tail):
-                    ngram = self._tail[-length:]
-                    if ngram not in self._index:
-                        self._index[ngram] = _Followers()
-                    self._index[ngram].add(token)
-            self._tail = (*self._tail, token)[-LONGEST:]
+                if length <= len(tail):
+                    if (followers := index.get(key := hash(tail[-length:]))) is None:
+                        index[key] = token
+                        continue
+                    if not isinstance(followers, _Followers):
+                        index[key] = followers = _Followers(followers)
+                    followers.add(token)
+            tail = (*tail, token)[-LONGEST:]
+        self._tail = tail
 
     def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
         return [self._after(self._tail + node.path) for node in nodes]
@@ -62,8 +66,12 @@ class CopyDrafter:
         chances: dict[int, float] = {}
         left, matches = 1.0, 0
         for length, doubt in DOUBT.items():
-            followers = self._index.get(tail[-length:]) if length <= len(tail) else None
-            if followers is not None and followers.total > matches:  # else it has nothing to add
+            followers = self._index.get(hash(tail[-length:])) if length <= len(tail) else None
+            if followers is None:
+                continue
+            if not isinstance(followers, _Followers):
+                followers = _Followers(followers)
+            if followers.total > matches:  # else it has nothing to add
                 weight = left / (followers.total + (RUNNER_UP_DOUBT if matches else doubt))
                 matches = followers.total
                 for token, count in followers.counts.items():

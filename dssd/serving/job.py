@@ -65,4 +65,3 @@ class Job:
             self.wake()
         else:
             self.request = update
-            self.wake()

@@ -7,8 +7,15 @@ from contextlib import suppress
 from dssd.serving.job import Job, Order
 from dssd.serving.worker import Worker
 
-# Seconds between updates, which take processor time from the run that is being measured.
-TICK, WAITING_TICK = 0.1, 0.5
+# Seconds between updates. Each costs a browser on the same machine some 25 ms, which a run on the
+# processor would otherwise have.
+GPU_TICK, CPU_TICK, WAITING_TICK = 0.1, 0.2, 0.5
+
+
+def _pause(job: Job) -> float:
+    if job.request is None:
+        return WAITING_TICK
+    return CPU_TICK if job.request.setup.threads else GPU_TICK
 
 
 async def watch(worker: Worker, order: Order) -> AsyncGenerator[tuple[Job, bool], None]:
@@ -24,8 +31,7 @@ async def watch(worker: Worker, order: Order) -> AsyncGenerator[tuple[Job, bool]
             woken.clear()
             yield job, False
             with suppress(TimeoutError):
-                pause = 0 if job.over else TICK if job.request else WAITING_TICK
-                await asyncio.wait_for(woken.wait(), pause)
+                await asyncio.wait_for(woken.wait(), _pause(job))
         yield job, True
     finally:
         job.cancel()
