@@ -229,7 +229,6 @@ def build(worker: Worker) -> gr.Blocks:
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
         # The worker does the queueing, and Generate may follow Stop at once.
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
-        streamed["show_progress_on"] = gr.State()  # a hidden timer would still draw every frame
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)
         for start in (generate.click, prompt.submit, picker.load_input_event.then):
             start(events.answer, inputs, results, **streamed)
