@@ -237,6 +237,8 @@ def build(worker: Worker) -> gr.Blocks:
         page.unload(events.stop)
         gr.api(events.generate, api_name="generate", concurrency_limit=None)
     queued: gr.Blocks = page.queue(max_size=4 * MAX_WAITING, api_open=False)
+    # Gradio looks at its queue a thousand times a second, which takes a tenth of a core.
+    queued._queue.sleep_when_free, queued._queue.progress_update_sleep_when_free = 0.015, 0.2
     return queued
 
 

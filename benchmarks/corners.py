@@ -47,7 +47,7 @@ def cases(engine: Engine, file: str) -> Iterator[Case]:
     for number, (size, length) in enumerate(SIZES):
         ids = engine.tokenizer.encode("\n\n".join(texts[7 * number :]), verbose=False)[:size]
         prompt, limit = engine.tokenizer.decode(ids), {"max_new_tokens": length}
-        repeats = 5 if size < 1000 and length < 100 else 1
+        repeats = 3 if size < 1000 and length < 100 else 1
         yield Case(f"{size:,} + {length:,}, greedy", prompt, limit, repeats)
         yield Case(f"{size:,} + {length:,}, sampled", prompt, limit | FILTERED, repeats)
         if (size, length) == (800, 16):
@@ -135,7 +135,9 @@ def main(file: str) -> None:
             page = open_settings(browser, address)
             page.get_by_label("Compare with plain decoding").uncheck()
             engine = Engine.load(model)
-            clients = Clients(engine, model, page, Client(address, verbose=False))
+            clients = Clients(
+                engine, model, page, Client(address, verbose=False, analytics_enabled=False)
+            )
             print("| Prompt + answer | Speedup | Command | Page | API |\n" + "|---" * 5 + "|")
             for case in (every := list(cases(engine, file))):
                 rows = [dict(measure(clients, case)) for _ in range(case.repeats)]

@@ -40,9 +40,11 @@ def _noisiest(logits: NDArray[np.float32], floor: float, temperature: float, key
     choice = int(logits.argmax())
     peak, best = np.float64(logits[choice]), noise(keys, choice)
     for token in range(len(logits)):
+        if logits[token] < floor:
+            continue
         # One hash in 4,096 gives noise above 8.4, so few tokens need the logarithms.
         most = 8.4 if _hash(keys, token) < 0xFFF00000 else 23.0
-        if logits[token] >= max(floor, peak + (best - most) * temperature):
+        if logits[token] >= peak + (best - most) * temperature:
             score = (logits[token] - peak) / temperature + noise(keys, token)
             if score > best:
                 choice, best = token, score
@@ -60,7 +62,11 @@ class Sampler:
     def pick(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """The token that follows `history`. logits: [vocabulary], left unchanged."""
         if self.repetition_penalty != 1:
-            logits, seen, penalty = logits.copy(), np.asarray(history), self.repetition_penalty
+            logits, seen, penalty = (
+                logits.copy(),
+                np.fromiter(history, np.intp, len(history)),
+                self.repetition_penalty,
+            )
             old = logits[seen]
             logits[seen] = np.where(old < 0, old * penalty, old / penalty)
         if self.temperature == 0:
@@ -78,7 +84,14 @@ class Sampler:
         if 0 < self.top_k < len(logits):
             floor = float(np.partition(logits, -self.top_k)[-self.top_k])
         if self.top_p < 1:
-            ranked = np.sort(logits[logits >= floor])[::-1].astype(np.float64)
-            mass = np.exp((ranked - ranked[0]) / self.temperature).cumsum()
-            floor = float(ranked[np.searchsorted(mass, self.top_p * mass[-1])])
+            kept = logits if floor == -math.inf else logits[logits >= floor]
+            weights = np.exp((kept - kept.max()) / np.float32(max(self.temperature, 1e-30)))
+            total = weights.sum(dtype=np.float64)
+            # Lighter tokens cannot add up to what top-p drops, so they need not be sorted.
+            heavy = np.flatnonzero(
+                weights >= np.float32(0.5 * (1 - self.top_p) * total / len(kept))
+            )
+            heavy = heavy[np.argsort(kept[heavy])[::-1]]
+            last = np.searchsorted(weights[heavy].cumsum(dtype=np.float64), self.top_p * total)
+            floor = float(kept[heavy[min(last, len(heavy) - 1)]])
         return floor

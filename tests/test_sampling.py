@@ -44,3 +44,14 @@ def test_a_seed_keeps_its_tokens_from_release_to_release():
     logits = np.random.default_rng(0).normal(size=5000).astype(np.float32)
     picks = [Sampler(1.0, seed=7).pick(logits, [0] * length) for length in range(1, 7)]
     assert picks == [3375, 2259, 4604, 211, 2571, 4735]
+
+
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 0.999])
+def test_top_p_keeps_what_a_full_sort_keeps(top_p):
+    for seed, spread in enumerate((0.01, 1, 4, 30)):
+        logits = np.random.default_rng(seed).normal(0, spread, 5000).astype(np.float32)
+        ranked = np.sort(logits)[::-1].astype(np.float64)
+        mass = np.exp((ranked - ranked[0]) / 0.7).cumsum()
+        assert (
+            Sampler(0.7, top_p=top_p)._floor(logits) == ranked[(mass >= top_p * mass[-1]).argmax()]
+        )

@@ -24,13 +24,17 @@ def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
 ):
     replace(Pack.load(pack), user_prompts=(Entry("red fox").hash,)).save(tmp_path / "pack")
     lines = [
-        {"prompt": p, "task": t} for p, t in (("one", "[b]\x1b"), ("red  fox", "x"), ("two", "y"))
+        {"prompt": p, "task": t} for p, t in (("one", "[b]\x1b"), ("red  fox", "x"), ("two", "<b>"))
     ]
     (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
     options = ["-m", folder, "--pack", tmp_path / "pack", "--json", tmp_path / "out.json", "-n", 24]
+    options += ["--html", tmp_path / "out.html"]
     assert main(["bench", *map(str, [file, *options]), "--ablate", "--device=cpu"]) == 0
 
     found = json.loads((tmp_path / "out.json").read_text())
+    page = (tmp_path / "out.html").read_text("utf-8")
+    assert f"{found['contenders']['dssd']['overall']['speedup']:.2f}x" in page
+    assert ("&lt;b&gt;" in page, page.count('class="bar ') > 12) == (True, True)
     assert found["prompts"] == {"measured": 2, "hit_limit": 2, "trained_on": 1, "unfinished": 0}
     assert {"no-head", "only-phrase", "exit-0", "exit-1", "wrong"} < set(found["contenders"])
     for contender in found["contenders"].values():

@@ -1,0 +1,79 @@
+"""The manual's examples, run as they are written but on the small model."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.browser import demo
+from dssd import cli, defaults
+from render.figures import TERMS
+from tests.tiny import REAL_MODEL
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(
+        "\n".join(blocks(ROOT / page, "python")).replace(defaults.SHIPPED_MODELS[0], REAL_MODEL), {}
+    )
+    assert " True\n" in capsys.readouterr().out
+
+
+def test_the_api_example_runs(capsys):
+    (code,) = blocks(ROOT / "docs/api.md", "python")
+    with demo(REAL_MODEL) as address:
+        exec(code.replace("http://127.0.0.1:7860", address), names := {})
+        assert names["job"].result()["stats"]["text"] in capsys.readouterr().out
+        names["client"].close()
+
+
+@pytest.mark.parametrize(
+    ("page", "said"), [("commands", "identical"), ("models", "this green slime")]
+)
+def test_the_shell_examples_that_need_nothing_of_the_readers_run(page, said, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        ["bash", "-ec", blocks(ROOT / f"docs/{page}.md", "sh")[-1]],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path, "DSSD_MODEL": REAL_MODEL},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert said in done.stdout + done.stderr
+
+
+def test_every_other_command_is_one_that_dssd_takes():
+    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
+    commands = re.findall(r"\bdssd ([^#<>\n]*)", text)
+    assert all(cli._parser().parse_args(shlex.split(each)).run for each in commands)
+    assert len(commands) > 12
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.is_file()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_table_of_terms_is_the_pages():
+    text = (ROOT / "docs/page.md").read_text("utf-8").replace("`", "")
+    for ours, theirs in TERMS.items():
+        assert " | ".join([ours, *(name or "" for name in theirs)]).replace("  ", " ") in text
