@@ -58,10 +58,13 @@ class Planner:
     ) -> list[Node]:
         """Take the likeliest paths first, and cut the list where its profit peaks."""
         nodes: list[Node] = []
-        frontier, order = [(-1.0, 0, root)], count(1)
+        # A node is made only once it is taken, which most are not.
+        frontier, order = [(-1.0, 0, root, root.token, root.source)], count(1)
         expected, peak, size = 0.0, -prices[0], 1
         while frontier:
-            nodes.append(node := heapq.heappop(frontier)[-1])
+            negated, _, parent, token, source = heapq.heappop(frontier)
+            nodes.append(node := parent.child(token) if nodes else root)
+            node.probability, node.source = -negated, source
             expected += node.probability
             if expected - prices[len(nodes) - 1] > peak:
                 peak, size = expected - prices[len(nodes) - 1], len(nodes)
@@ -72,9 +75,7 @@ class Planner:
             if len(node.path) < min(max_depth, MAX_PATH - 1):
                 for token, chance, source in self.panel.guesses(node):
                     if (probability := node.probability * chance) >= least:
-                        child = node.child(token)
-                        child.probability, child.source = probability, source
-                        heapq.heappush(frontier, (-probability, next(order), child))
+                        heapq.heappush(frontier, (-probability, next(order), node, token, source))
         return nodes[:size]
 
     def _wave(
