@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint recordings gpu-check
+.PHONY: demo test lint recordings pictures gpu-check
 
 demo: .venv/.demo
 	$(BIN)/dssd demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -16,6 +16,9 @@ lint: .venv/.dev
 
 recordings: .venv/.demo
 	$(BIN)/python -m benchmarks.record
+
+pictures: .venv/.dev
+	$(BIN)/python -m benchmarks.pictures
 
 # With the packages that PYTHON already has, and no network.
 gpu-check:

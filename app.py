@@ -1,5 +1,6 @@
 """The Gradio page: layout and events. `python app.py` serves it."""
 
+import asyncio
 import json
 import os
 from collections.abc import AsyncIterator
@@ -82,8 +83,10 @@ class Events:
         order = Order(model, prompt, options, request.session_hash, fit=True)
         feed = RunFeed(self._worker)
         async with aclosing(watch(self._worker, order)) as ticks:
-            async for job, over in ticks:
-                yield feed.lines(job, over)
+            async for job, _ in ticks:
+                yield feed.lines(job)
+        # A long run's view takes a while, which its last tokens and other visitors need not wait.
+        yield await asyncio.to_thread(feed.last_lines, job)
 
     async def stop(self, request: gr.Request) -> None:
         self._worker.stop(request.session_hash)

@@ -28,6 +28,7 @@ from dssd.options import Options, as_list
 from dssd.pack import Pack, find_pack
 from dssd.progress import Progress, silent
 from dssd.records import Inputs
+from dssd.sampling import Sampler
 from dssd.stream import Request, Stream
 from dssd.text.prompt import Prompt, PromptEncoder, as_messages
 from dssd.text.speller import Speller
@@ -130,19 +131,6 @@ class Engine:
             for source in (SOURCES[drafter] if isinstance(drafter, str) else drafter.sources)
         ]
         ids, prediction = self._encode(prompt, asked), self._encode_prediction(asked)
-        messages = tuple((message["role"], message["content"]) for message in as_messages(prompt))
-        settings = {
-            **vars(sampler),
-            "max_new_tokens": int(asked.max_new_tokens),
-            "stop": asked.stops,
-        }
-        inputs = Inputs(
-            messages,
-            tuple(map(self._speller.token, ids)),
-            tuple(map(self._speller.token, prediction)),
-            self._speller.dropped("".join(content for _, content in messages)),
-            tuple(settings.items()),
-        )
         request = Request(
             ids,
             asked.max_new_tokens,
@@ -152,7 +140,7 @@ class Engine:
             bool(asked.compare),
             possible_sources=tuple(dict.fromkeys([*sources, "model"])),
             exit_layer=exit_layer if "head" in drafters else None,
-            inputs=inputs,
+            inputs=self._describe(prompt, ids, prediction, asked, sampler),
             setup=replace(self.setup, pass_seconds=tuple(self.costs.by_rows(len(ids)))),
         )
         # What the caller singles out is there to be studied, so it runs even when it does not pay.
@@ -160,6 +148,24 @@ class Engine:
         reuse = ids if asked.reuse_cache else ()
         lease = partial(self._lease, drafters, pinned, exit_layer, prediction, reuse)
         return Stream(request, lease, self.costs, self._speller)
+
+    def _describe(
+        self,
+        prompt: Prompt,
+        ids: list[int],
+        prediction: list[int],
+        asked: Options,
+        sampler: Sampler,
+    ) -> Inputs:
+        messages = tuple((message["role"], message["content"]) for message in as_messages(prompt))
+        limits: dict[str, Any] = {"max_new_tokens": int(asked.max_new_tokens), "stop": asked.stops}
+        return Inputs(
+            messages,
+            tuple(map(self._speller.token, ids)),
+            tuple(map(self._speller.token, prediction)),
+            self._speller.dropped("".join(content for _, content in messages)),
+            tuple((vars(sampler) | limits).items()),
+        )
 
     def _encode(self, prompt: Prompt, asked: Options) -> list[int]:
         ids = self._encoder.encode(prompt, asked.chat_template_kwargs, asked.reserved)

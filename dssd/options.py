@@ -8,6 +8,7 @@ from typing import Any
 from dssd.drafters.protocol import Drafter
 from dssd.errors import InputError, check_number
 from dssd.sampling import Sampler
+from dssd.text.prompt import check_unicode
 from dssd.text.reserved import Policy
 
 MAX_STOPS, LONGEST_STOP = 256, 1000
@@ -44,6 +45,7 @@ class Options:
         check_number("max_new_tokens", options.max_new_tokens, int, least=1)
         if not all(isinstance(stop, str) and stop for stop in options.stops):
             raise InputError(f"stop must hold strings that are not empty, not {options.stop!r}.")
+        check_unicode("stop string", "".join(options.stops))
         if len(options.stops) > MAX_STOPS or any(len(s) > LONGEST_STOP for s in options.stops):
             raise InputError(
                 f"stop takes up to {MAX_STOPS} strings of {LONGEST_STOP:,} characters."

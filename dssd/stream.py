@@ -151,7 +151,7 @@ class _Runs:
     def _guesses(self, outcome: Outcome) -> tuple[Guess, ...]:
         spell, row = self._spell, outcome.tree.row
         return tuple(
-            Guess(int(n.token), spell(n.token).text, n.source, n.probability, row(n.parent))
+            Guess(n.token, spell(n.token).text, n.source, float(n.probability), row(n.parent))
             for n in outcome.tree.nodes[1:]
         )
 

@@ -1,7 +1,7 @@
 """Bring your own model: a tiny Llama with a word-level tokenizer, which describes game items.
 
     python examples/word_level_model.py items
-    dssd train items --tokens 20000 --steps 100
+    dssd train items --tokens 8000 --steps 40
     dssd generate -m items "green slime with gold crown" --compare
     DSSD_MODEL=items dssd demo
 

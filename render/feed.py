@@ -66,24 +66,27 @@ class RunFeed(Feed):
         self._write("begin")
         self._set("answer", tokens_html((), cursor=True))
 
-    def lines(self, job: Job, over: bool) -> str:
-        generation = job.generation  # read first, so that all of its rounds are shown
+    def lines(self, job: Job) -> str:
         if job.request:
-            self._follow(job, job.request, answered=bool(generation))
-        elif not over:
+            self._follow(job, job.request)
+        elif not job.over:
             self._waiting(job, offer=True)
-        if over:
-            self._write("end", "answer")
-            self._write("finish", generation and view(generation))
-            if job.error:
-                self._set("status", fill("page", "error", job.error, "ZeroGPU" in job.error))
-            elif not generation:
-                self._status("Stopped.")
-            elif job.request and job.request.compare and not generation.ar:
-                self._status("Stopped before the comparison.")
         return self._lines
 
-    def _follow(self, job: Job, request: "Request", answered: bool) -> None:
+    def last_lines(self, job: Job) -> str:
+        generation = job.generation  # read first, so that all of its rounds are shown
+        self.lines(job)
+        self._write("end", "answer")
+        self._write("finish", generation and view(generation))
+        if job.error:
+            self._set("status", fill("page", "error", job.error, "ZeroGPU" in job.error))
+        elif not generation:
+            self._status("Stopped.")
+        elif job.request and job.request.compare and not generation.ar:
+            self._status("Stopped before the comparison.")
+        return self._lines
+
+    def _follow(self, job: Job, request: "Request") -> None:
         if "asked" not in self._slots:
             self._write("start")
             self._set("asked", fill("text", "conversation", request.inputs))
@@ -99,6 +102,9 @@ class RunFeed(Feed):
                 "race" if plain else "answer",
                 fill("text", "rounds", rounds),
             )
+        answered = bool(job.generation)
+        if job.over or (answered and not request.compare):
+            return
         if job.prefilled < 1:
             self._status(f"Reading the prompt{' again' * answered}", job.prefilled)
         else:

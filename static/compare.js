@@ -7,7 +7,9 @@ const signed = (number, digits) => `${number < 0 ? "−" : "+"}${Math.abs(number
 function change(value, before, unit) {
   if (value === before) return "±0";
   if (unit === "share") return `${signed(100 * (value - before), 1)} pts`;
-  return before ? `${signed((100 * (value - before)) / before, value > 2 * before ? 0 : 1)}%` : "from 0";
+  return before
+    ? `${signed((100 * (value - before)) / before, value > 2 * before ? 0 : 1)}%`
+    : "from 0";
 }
 
 /** What two runs must share for their figures to be comparable. */
@@ -66,7 +68,11 @@ export class Comparison {
       if (compared && baseline.values.has(dataset.key) && figure.closest("[data-slot]")) {
         const note = document.createElement("span");
         note.className = "change";
-        note.textContent = change(Number(dataset.value), baseline.values.get(dataset.key), dataset.unit);
+        note.textContent = change(
+          Number(dataset.value),
+          baseline.values.get(dataset.key),
+          dataset.unit,
+        );
         figure.after(note);
       }
     }

@@ -10,9 +10,11 @@ function download(text, type, run, suffix) {
 }
 
 export function connectFiles(viewer) {
-  viewer.find(".save").addEventListener("click", () =>
-    download(viewer.current.saved, "application/json", viewer.current, "json"),
-  );
+  viewer
+    .find(".save")
+    .addEventListener("click", () =>
+      download(viewer.current.saved, "application/json", viewer.current, "json"),
+    );
   if (!viewer.server) return;
 
   viewer.find(".export").addEventListener("click", async () => {

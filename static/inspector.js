@@ -6,7 +6,11 @@ const AROUND = 14; // tokens on each side of a match
 const percent = (chance) => (chance < 0.005 ? "<1%" : `${Math.round(100 * chance)}%`);
 const time = (seconds) => `${(1000 * seconds).toFixed(seconds < 0.01 ? 2 : 1)} ms`;
 const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
-const visible = (text) => text.replace(/^ +| +$/g, (s) => "␣".repeat(s.length)).replace(/\r?\n/g, "↵").replace(/\t/g, "⇥");
+const visible = (text) =>
+  text
+    .replace(/^ +| +$/g, (s) => "␣".repeat(s.length))
+    .replace(/\r?\n/g, "↵")
+    .replace(/\t/g, "⇥");
 
 export class Inspector {
   constructor(viewer) {
@@ -20,7 +24,8 @@ export class Inspector {
     });
     viewer.root.addEventListener("click", ({ target }) => {
       const token = target.closest(".dssd-text .tok, [data-lane=dssd] .tok, .node[data-at]");
-      if (token && this.run.saved) this.open(Number(token.dataset.at), { reveal: token.closest(".lane") });
+      if (token && this.run.saved)
+        this.open(Number(token.dataset.at), { reveal: token.closest(".lane") });
     });
     viewer.root.addEventListener("keydown", (event) => {
       const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
@@ -29,9 +34,14 @@ export class Inspector {
       event.preventDefault();
       this.step(by);
     });
-    viewer.root.addEventListener("toggle", ({ target }) => {
-      if (target.matches(".prompt-tokens") && target.open) this.listPrompt(target.querySelector(".pieces"));
-    }, true);
+    viewer.root.addEventListener(
+      "toggle",
+      ({ target }) => {
+        if (target.matches(".prompt-tokens") && target.open)
+          this.listPrompt(target.querySelector(".pieces"));
+      },
+      true,
+    );
   }
 
   find(selector) {
@@ -79,7 +89,9 @@ export class Inspector {
     const round = record.rounds[this.number];
     const kept = round.sources.filter((source) => source !== "model").length;
     this.find(".round-body").hidden = this.find(".close").hidden = false;
-    this.find(".round-name").textContent = this.number ? `Round ${this.number} of ${record.rounds.length - 1}` : "Prefill";
+    this.find(".round-name").textContent = this.number
+      ? `Round ${this.number} of ${record.rounds.length - 1}`
+      : "Prefill";
     this.find(".round-facts").textContent = this.number
       ? `${count(round.tree.length, "draft")}, ${kept} kept. Drafting ${time(round.draft_seconds)}, verifying ${time(round.verify_seconds)}.`
       : `Reading the prompt gave the first token, in ${time(round.seconds)}.`;
@@ -89,7 +101,8 @@ export class Inspector {
     const span = answer.children[this.number];
     span.classList.add("chosen");
     const offset = span.getBoundingClientRect().top - answer.getBoundingClientRect().top;
-    if (offset < 0 || offset > answer.clientHeight - 30) answer.scrollTop += offset - answer.clientHeight / 2;
+    if (offset < 0 || offset > answer.clientHeight - 30)
+      answer.scrollTop += offset - answer.clientHeight / 2;
     this.drawTree(record, round, at);
     this.listCandidates(round, at - round.first);
     this.showOrigin(record, round, at);
@@ -97,7 +110,11 @@ export class Inspector {
   }
 
   drawTree(record, round, at) {
-    const root = this.make("node", (record.tokens[round.first - 1] ?? record.inputs.tokens.at(-1))?.[1] ?? "", "last token");
+    const root = this.make(
+      "node",
+      (record.tokens[round.first - 1] ?? record.inputs.tokens.at(-1))?.[1] ?? "",
+      "last token",
+    );
     const rows = [root];
     let [tip, depth] = [root, 0];
     const accept = (item) => {
@@ -134,7 +151,10 @@ export class Inspector {
     const [box, chosen, last] = [tree, tree.querySelector("[aria-pressed=true]"), tip].map((each) =>
       each.getBoundingClientRect(),
     );
-    tree.scrollTo(tree.scrollLeft + Math.min(last.right + 90 - box.right, chosen.left - 20 - box.left), 0);
+    tree.scrollTo(
+      tree.scrollLeft + Math.min(last.right + 90 - box.right, chosen.left - 20 - box.left),
+      0,
+    );
   }
 
   /** At the chosen token, or else at the last one before it where the head was asked. */
@@ -145,7 +165,11 @@ export class Inspector {
       ? `The head's candidates where the model wrote “${visible(round.texts[depth])}”`
       : "The head was not asked in this round";
     const items = candidates.map(([id, text, chance]) => {
-      const item = this.make("candidate", text, percent(chance) + (id === round.ids[depth] ? " ✓" : ""));
+      const item = this.make(
+        "candidate",
+        text,
+        percent(chance) + (id === round.ids[depth] ? " ✓" : ""),
+      );
       item.querySelector(".bar").style.width = `${100 * chance}%`;
       return item;
     });
@@ -154,16 +178,27 @@ export class Inspector {
 
   showOrigin(record, round, at) {
     const found = round.sources[at - round.first] === "copy" && origin(record, at);
-    this.find(".origin-name").textContent = found ? `Copied from the ${found.part}, after a match of ${count(found.length - 1, "token")}` : "";
+    this.find(".origin-name").textContent = found
+      ? `Copied from the ${found.part}, after a match of ${count(found.length - 1, "token")}`
+      : "";
     this.find(".origin-name").parentElement.hidden = !found;
     if (!found) return;
     const { tokens, place, length } = found;
-    const text = (from, to) => tokens.slice(Math.max(0, from), to).map((token) => token[1]).join("");
+    const text = (from, to) =>
+      tokens
+        .slice(Math.max(0, from), to)
+        .map((token) => token[1])
+        .join("");
     const [match, copied] = [document.createElement("u"), document.createElement("mark")];
     match.textContent = text(place + 1 - length, place);
     copied.textContent = tokens[place][1].replace(/\n/g, "↵");
     const before = text(place + 1 - length - AROUND, place + 1 - length);
-    this.find(".origin").replaceChildren(`…${before}`, match, copied, `${text(place + 1, place + AROUND)}…`);
+    this.find(".origin").replaceChildren(
+      `…${before}`,
+      match,
+      copied,
+      `${text(place + 1, place + AROUND)}…`,
+    );
     if (found.part === "answer") {
       const source = `.dssd-text [data-at="${place - record.inputs.tokens.length}"]`;
       this.viewer.find(source)?.classList.add("source");

@@ -32,7 +32,10 @@ export function origin({ inputs, tokens }, at) {
       const most = Math.min(LONGEST_MATCH + 1, place + 1, text.length);
       while (length < most && earlier[place - length][0] === text.at(-1 - length)[0]) length++;
       const inPrompt = place < inputs.tokens.length;
-      if (length >= (best?.length ?? 2) && !(inPrompt && best?.length === length && best.part !== "prompt")) {
+      if (
+        length >= (best?.length ?? 2) &&
+        !(inPrompt && best?.length === length && best.part !== "prompt")
+      ) {
         best = { part: inPrompt ? "prompt" : part, tokens: earlier, place, length };
       }
     }

@@ -46,7 +46,8 @@ class Drafts {
 
   show(time, slow) {
     const { spans, rounds } = this;
-    for (const span of [spans[this.done - 1], spans[this.done]]) span?.classList.remove("judged", "pending");
+    for (const span of [spans[this.done - 1], spans[this.done]])
+      span?.classList.remove("judged", "pending");
     while (rounds[this.done]?.end <= time) spans[this.done++].classList.remove("ahead");
     while (rounds[this.done - 1]?.end > time) spans[--this.done].classList.add("ahead");
     const round = rounds[this.done];

@@ -22,7 +22,10 @@ export class Viewer {
       if (target.matches(".open-recorded")) this.choose("recorded 0");
     });
     // As classes, since a selector that looks for the checkboxes would be tested at every token.
-    for (const [box, name, when] of [[".colours", "plain", false], [".keep-rejected", "keeping", true]]) {
+    for (const [box, name, when] of [
+      [".colours", "plain", false],
+      [".keep-rejected", "keeping", true],
+    ]) {
       this.find(box).addEventListener("change", ({ target }) =>
         root.classList.toggle(name, target.checked === when),
       );
@@ -67,7 +70,8 @@ export class Viewer {
     if (run.saved) this.finished = run;
     if (previous?.running) this.waitingFor = previous;
     if (run.running || run === this.waitingFor) this.waitingFor = null;
-    if (previous?.saved && previous !== run && previous !== this.waitingFor) delete previous.elements;
+    if (previous?.saved && previous !== run && previous !== this.waitingFor)
+      delete previous.elements;
     for (const slot of this.root.querySelectorAll("[data-slot]")) {
       const name = slot.dataset.slot;
       if (kept.includes(name)) continue;
@@ -107,6 +111,9 @@ export class Viewer {
     if (!this.finished) return [];
     const { inputs, rounds } = recordOf(this.finished);
     const answer = rounds.flatMap((round) => round.pieces.map(([text]) => text)).join("");
-    return [...inputs.messages, ["assistant", answer]].map(([role, content]) => ({ role, content }));
+    return [...inputs.messages, ["assistant", answer]].map(([role, content]) => ({
+      role,
+      content,
+    }));
   }
 }

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.browser import demo
-from dssd import cli, defaults
+from dssd import defaults
+from dssd.arguments import make_parser
 from render.figures import TERMS
 from tests.tiny import REAL_MODEL
 
@@ -59,7 +60,7 @@ def test_the_shell_examples_that_need_nothing_of_the_readers_run(page, said, tmp
 def test_every_other_command_is_one_that_dssd_takes():
     text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
     commands = re.findall(r"\bdssd ([^#<>\n]*)", text)
-    assert all(cli._parser().parse_args(shlex.split(each)).run for each in commands)
+    assert all(make_parser().parse_args(shlex.split(each)).command for each in commands)
     assert len(commands) > 12
 
 

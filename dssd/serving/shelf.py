@@ -1,6 +1,7 @@
 """The loaded engines, within a memory budget."""
 
 import gc
+from collections import OrderedDict
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ class Shelf:
 
     def __init__(self, budget: int | None = None, **loading: Any) -> None:
         self._budget, self._loading = budget, loading
-        self.engines: dict[str, Engine] = {}
+        self.engines: OrderedDict[str, Engine] = OrderedDict()
         self._owners: dict[str, str | None] = {}  # whose text each engine's cache holds
         self.loading: tuple[str, float] | None = None  # the stage and its fraction
 
@@ -36,10 +37,8 @@ class Shelf:
 
     def answer(self, order: Order) -> Generator[Update, None, None]:
         engine = self.engines.get(order.model) or self._load(order.model)
-        self.engines = {
-            **{k: v for k, v in self.engines.items() if v is not engine},
-            order.model: engine,
-        }
+        self.engines[order.model] = engine
+        self.engines.move_to_end(order.model)
         if order.prompt is None:
             return
         stream, recorded = self._stream(engine, order), None
@@ -95,7 +94,7 @@ class Shelf:
 
     def _make_room(self, size: int) -> None:
         while self.engines and self._used() + size > (self._budget or 0):
-            del self.engines[next(iter(self.engines))]
+            self.engines.popitem(last=False)
             gc.collect()
 
     def _report(self, stage: str, fraction: float) -> None:

@@ -26,7 +26,7 @@ async def watch(worker: Worker, order: Order) -> AsyncGenerator[tuple[Job, bool]
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
     job = Job(order, wake=lambda: loop.is_closed() or loop.call_soon_threadsafe(woken.set))
     try:
-        await asyncio.to_thread(worker.submit, job)
+        await asyncio.to_thread(worker.submit, worker.claim(job))
         while not job.over:
             woken.clear()
             yield job, False

@@ -8,6 +8,7 @@ from contextlib import closing
 from itertools import takewhile
 from queue import SimpleQueue
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from dssd.errors import InputError, check_number
 from dssd.records import Setup
@@ -34,8 +35,16 @@ class Worker:
         self.host, self.models, self._max_seconds = host, models, max_seconds
         self._queue: SimpleQueue[Job] = SimpleQueue()
         self._unfinished: list[Job] = []
+        self._latest = WeakValueDictionary[str, Job]()  # by visitor
         self._admitting = threading.Lock()
         threading.Thread(target=self._work, name="dssd-worker", daemon=True).start()
+
+    def claim(self, job: Job) -> Job:
+        """Make it its visitor's one job. Call this in the order that requests came in."""
+        if visitor := job.order.visitor:
+            self.stop(visitor, "A newer request from the same client replaced this one.")
+            self._latest[visitor] = job
+        return job
 
     def submit(self, job: Job) -> Job:
         """A job that cannot be served is refused at once, not when its turn comes."""
@@ -53,9 +62,8 @@ class Worker:
         self.submit(Job(Order(model)))
 
     def stop(self, visitor: str | None, cause: str | None = None) -> None:
-        for job in self._unfinished.copy():
-            if visitor and job.order.visitor == visitor:
-                job.cancel(cause)
+        if visitor and (job := self._latest.get(visitor)):
+            job.cancel(cause)
 
     def ahead_of(self, job: Job) -> int:
         """How many prompts will be answered before this one."""
@@ -68,6 +76,8 @@ class Worker:
         if order.prompt is None:
             return
         check_size("prompt", [m["content"] for m in as_messages(order.prompt)], MAX_CHARACTERS)
+        if not isinstance(order.options, Mapping):
+            raise InputError("options must be a mapping of names to values.")
         length = order.options.get("max_new_tokens", 1)
         check_number("max_new_tokens", length, int, least=1, most=MAX_NEW_TOKENS)
         # Anything more could replace the template, or put control tokens into it.
@@ -78,7 +88,6 @@ class Worker:
 
     def _admit(self, job: Job) -> None:
         with self._admitting:
-            self.stop(job.order.visitor, "A newer request from the same client replaced this one.")
             if self.ahead_of(job) > MAX_WAITING:
                 raise InputError(f"{MAX_WAITING} requests are waiting. Try again soon.")
             self._unfinished.append(job)

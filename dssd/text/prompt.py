@@ -16,7 +16,7 @@ MAX_CHARACTERS = 500_000  # of a prompt or a prediction, unless the context coul
 MAX_MESSAGES = 10_000
 
 
-def _check_unicode(name: str, text: str) -> None:
+def check_unicode(name: str, text: str) -> None:
     if broken := re.search("[\ud800-\udfff]", text):
         raise InputError(f"The {name} is not valid Unicode at offset {broken.start()}.")
 
@@ -41,7 +41,7 @@ def as_messages(prompt: Prompt) -> list[Message]:
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
             raise InputError(f"Message {number} needs a 'role' and a 'content', both strings.")
-        _check_unicode("prompt", message["content"] + message["role"])
+        check_unicode("prompt", message["content"] + message["role"])
     if not any(message["content"].strip() for message in messages):
         raise InputError("The prompt is empty.")
     return list(messages)
@@ -94,7 +94,7 @@ class PromptEncoder:
     def encode_prediction(self, text: str) -> list[int]:
         """As the model would write it, so with no template. Models end their lines with LF."""
         check_size("prediction", [text], self._longest)
-        _check_unicode("prediction", text)
+        check_unicode("prediction", text)
         text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         return self._ids(text, self.reserved.occur_in(text), whole=False)
 

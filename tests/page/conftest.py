@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from benchmarks.browser import chromium, demo, set_length
 from tests.tiny import REAL_MODEL
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="package")

@@ -4,9 +4,13 @@ import time
 import weakref
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dssd import defaults
 from dssd.errors import InputError
+from dssd.options import Options
+from dssd.saved import from_json, to_json
 from dssd.serving.job import Job, Order
 from dssd.serving.shelf import Shelf
 from dssd.serving.worker import MAX_WAITING, Worker
@@ -36,7 +40,10 @@ def wait(job):
 
 def test_jobs_run_one_at_a_time_and_know_their_place_in_a_bounded_queue():
     worker = Worker(host := Held(), ["m"], 600)
-    jobs = [worker.submit(Job(Order("m", str(n), visitor=str(n)))) for n in range(MAX_WAITING + 2)]
+    jobs = [
+        worker.submit(worker.claim(Job(Order("m", str(n), visitor=str(n)))))
+        for n in range(MAX_WAITING + 2)
+    ]
     assert [worker.ahead_of(job) for job in jobs[:-1]] == list(range(MAX_WAITING + 1))
     assert jobs[-1].error == "128 requests are waiting. Try again soon."
     assert host.answered in ([], ["0"])
@@ -49,7 +56,9 @@ def test_jobs_run_one_at_a_time_and_know_their_place_in_a_bounded_queue():
 
 def test_a_visitor_has_one_job_and_the_operator_caps_its_time():
     worker = Worker(Held(), ["m"], 0.2)
-    first, second = (worker.submit(Job(Order("m", "hi", visitor="a"))) for _ in "12")
+    first, second = (worker.claim(Job(Order("m", "hi", visitor="a"))) for _ in "12")
+    for job in (second, first):  # the first took longer to check
+        worker.submit(job)
     assert "replaced" in wait(first).error
     assert wait(second).error == "Stopped at this server's limit of 0.2 seconds."
 
@@ -84,3 +93,36 @@ def test_the_operator_lists_the_models_and_a_bad_setting_is_named(monkeypatch):
     assert defaults.models(gpu=True) == ["a/b", "./c"]
     with pytest.raises(InputError, match="DSSD_MAX_SECONDS"):
         defaults.max_seconds()
+
+
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-3, 9)
+    | st.floats()
+    | st.sampled_from([10**400, "", "copy", "\ud800", "role", "content"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["role", "content", "tokenize"]), inner)
+    ),
+    max_leaves=3,
+)
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    return Worker(Shelf(device="cpu", max_context=64), [str(folder)], 600)
+
+
+@settings(max_examples=400)
+@given(name=st.sampled_from([*Options.names(), "prompt", "options"]), value=JSON)
+def test_any_json_from_a_client_is_answered_or_refused_with_a_cause(served, name, value):
+    fields = {"prompt": "hi", "options": {"temperature": 1}}
+    fields |= {name: value} if name in fields else {"options": {"temperature": 1, name: value}}
+    job = wait(
+        served.submit(Job(Order(served.models[0], fields["prompt"] or "", fields["options"])))
+    )
+    if job.error:
+        assert "engine failed" not in job.error.encode().decode()
+    else:
+        assert from_json(to_json(job.generation).encode()).ids == job.generation.ids

@@ -38,8 +38,7 @@ class CudaKernels(TorchMemory):
         return GraphProgram(compute, max_rows, self.gpu, self.tuning.overlap)
 
     def picker(self, program: GraphProgram, vocabulary: int) -> Picker:
-        picks = program.picker(vocabulary)
-        return lambda layout, sampler, text: picks(layout, sampler, text).__getitem__
+        return program.picker(vocabulary)
 
     def mover(self, cache: ReferenceCache, tables: Sequence[Tensor]) -> Mover:
         program = self.compile(lambda ops: ops.move(cache, tables), MAX_PATH)

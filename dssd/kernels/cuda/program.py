@@ -14,7 +14,7 @@ from dssd.kernels.cuda.ops import TILE_ROWS, TritonOps
 from dssd.kernels.cuda.pick import PickBuffers
 from dssd.kernels.cuda.storage import PROGRAMS
 from dssd.kernels.layout import COLUMNS, Layout, Limits
-from dssd.kernels.protocol import Floats
+from dssd.kernels.protocol import Floats, Picker
 from dssd.sampling import Sampler
 
 GRAPH_ROWS = (1, 8, 32, 64)  # a pass is padded to the next of these, or to its program's most
@@ -102,16 +102,16 @@ class GraphProgram:
         with self._gpu.selected():
             return self._gpu.fetch([result[: len(layout)] for result in self._run(layout)])
 
-    def picker(self, vocabulary: int) -> Callable[[Layout, Sampler, Sequence[int]], list[int]]:
+    def picker(self, vocabulary: int) -> Picker:
         buffers = PickBuffers(self._ops.rows, vocabulary, self._gpu.device)
 
-        def picks(layout: Layout, sampler: Sampler, text: Sequence[int]) -> list[int]:
+        def picks(layout: Layout, sampler: Sampler, text: Sequence[int]) -> Callable[[int], int]:
             with self._gpu.selected():
                 buffers.fill(layout, sampler, text)
                 (logits,) = self._run(layout)
                 # The graph is still running, so this launch takes no time of its own.
                 replace(self._ops, rows=len(layout)).pick(logits, buffers)
-                return list(self._gpu.fetch([buffers.picks[: len(layout)]])[0].tolist())
+                return list(self._gpu.fetch([buffers.picks[: len(layout)]])[0].tolist()).__getitem__
 
         with self._gpu.selected():  # compile it now
             blank = torch.zeros(1, vocabulary, device=self._gpu.device)
