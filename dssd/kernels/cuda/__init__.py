@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from dssd.kernels.cuda.program import Gpu, GraphProgram
 from dssd.kernels.cuda.storage import TiledMatrix
-from dssd.kernels.cuda.tuning import INTERPRETED, tuning_for
 from dssd.kernels.layout import MAX_PATH, PREVIOUS, chain
 from dssd.kernels.protocol import Linear, Mover, Picker
 from dssd.kernels.reference import ReferenceCache, TorchMemory
+
+
+def thirds_for(capability: tuple[int, int]) -> Any:
+    return tl.bfloat16 if capability >= (8, 0) else None
 
 
 class CudaKernels(TorchMemory):
@@ -22,12 +26,12 @@ class CudaKernels(TorchMemory):
         self.device, self.gpu = device, Gpu(device)
         if self.gpu.real:
             self.name = f"Triton, {torch.cuda.get_device_name(device)}"
-            self.tuning = tuning_for(torch.cuda.get_device_capability(device))
-        else:
-            self.name, self.tuning = "Triton, interpreted", INTERPRETED
+            self._thirds = thirds_for(torch.cuda.get_device_capability(device))
+        else:  # the interpreter's bfloat16 products are wrong, so it gets the same values widened
+            self.name, self._thirds = "Triton, interpreted", tl.float32
 
     def matrix(self, linear: Linear) -> TiledMatrix:
-        return TiledMatrix(linear, self.device, self.tuning.tile(linear.weight.dtype))
+        return TiledMatrix(linear, self.device)
 
     def copy_rows(
         self, target: TiledMatrix, places: Sequence[int], source: TiledMatrix, rows: Sequence[int]
@@ -35,7 +39,7 @@ class CudaKernels(TorchMemory):
         target.weights[target.index(places)] = source.weights[source.index(rows)]
 
     def compile(self, compute: Callable[[Any], Sequence[Tensor]], max_rows: int) -> GraphProgram:
-        return GraphProgram(compute, max_rows, self.gpu, self.tuning.overlap)
+        return GraphProgram(compute, max_rows, self.gpu, self._thirds)
 
     def picker(self, program: GraphProgram, vocabulary: int) -> Picker:
         return program.picker(vocabulary)

@@ -80,17 +80,13 @@ def _record(run: Replay, pool: Any, stream: torch.cuda.Stream) -> Replay:
 
 class GraphProgram:
     def __init__(
-        self,
-        compute: Callable[[TritonOps], Sequence[Tensor]],
-        max_rows: int,
-        gpu: Gpu,
-        overlap: bool,
+        self, compute: Callable[[TritonOps], Sequence[Tensor]], max_rows: int, gpu: Gpu, thirds: Any
     ) -> None:
         self._gpu, self._compute = gpu, compute  # which keeps alive what the graphs point to
         self._staged = np.full((max_rows + TILE_ROWS, COLUMNS), -1, np.int32)  # tiles overhang
         layout = torch.tensor(self._staged, device=gpu.device)
         arrivals = layout.new_zeros(len(layout) // TILE_ROWS * PROGRAMS)
-        self._ops = ops = TritonOps(layout, max_rows, Limits(max_rows), arrivals, overlap)
+        self._ops = ops = TritonOps(layout, max_rows, Limits(max_rows), arrivals, thirds)
         self._sizes = sizes = [*(rows for rows in GRAPH_ROWS if rows < max_rows), max_rows]
 
         def sized(rows: int) -> Replay:
