@@ -13,7 +13,7 @@ from render import run_html
 DOCS, FRAME_MS = Path(__file__).parent.parent / "docs", 80
 COMPACT = """
 .dssd .lane-text { height: 170px }
-.controls, .timeline-key, .replay > header { display: none }
+.controls, .timeline-key, .replay > header { display: none !important }
 .timeline { margin-block: 10px }
 """
 
