@@ -47,9 +47,14 @@ def cases(engine: Engine, file: str) -> Iterator[Case]:
     for number, (size, length) in enumerate(SIZES):
         ids = engine.tokenizer.encode("\n\n".join(texts[7 * number :]), verbose=False)[:size]
         prompt, limit = engine.tokenizer.decode(ids), {"max_new_tokens": length}
-        repeats = 3 if size < 1000 and length < 100 else 1
+        repeats = 3 if size < 1000 else 1
         yield Case(f"{size:,} + {length:,}, greedy", prompt, limit, repeats)
-        yield Case(f"{size:,} + {length:,}, sampled", prompt, limit | FILTERED, repeats)
+        yield Case(
+            f"{size:,} + {length:,}, sampled",
+            prompt,
+            limit | FILTERED,
+            repeats if length < 100 else 1,
+        )
         if (size, length) == (800, 16):
             yield Case("A follow-up to 800, + 128", prompt, {"max_new_tokens": 128}, 3, True)
 
