@@ -117,10 +117,8 @@ class _Runs:
             if rounds:
                 outcome = next_round(runner, planner, sampler, text, room=end - len(text))
             else:
-                start, outcome = (
-                    start - prefill_seconds,
-                    first_round(runner, planner, sampler, text),
-                )
+                outcome = first_round(runner, planner, sampler, text)
+                start -= prefill_seconds
             kept, parts = transcript.feed(outcome.ids)
             text += outcome.ids[:kept]
             sources += outcome.sources[:kept]

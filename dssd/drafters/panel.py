@@ -20,7 +20,7 @@ MEMORY = 0.98  # how much of a running total each update keeps
 PRIOR = 2.0  # the imagined right guesses that a drafter starts with
 USUAL_CALL = 1.5  # of the fastest, on a quiet machine
 
-Guess = tuple[int, float, str]  # a token, its chance after some node, and its source
+Chance = tuple[int, float, str]  # a token, its chance after some node, and its source
 
 
 class Account:
@@ -32,7 +32,7 @@ class Account:
         self.kind = drafter.sources[0] if built_in else None
         self.drafts: dict[Node, Sequence[Draft]] = {}
         self.beliefs = drafter.beliefs if isinstance(drafter, NeuralDrafter) else {}
-        self._network = drafter.network if isinstance(drafter, NeuralDrafter) else None
+        self.network = drafter.network if isinstance(drafter, NeuralDrafter) else None
         self.seconds = 0.0  # of a call
         self.spent = 0.0  # since `Panel.spending` last looked
         self.trust = 1.0  # right guesses over the number that its probabilities promised
@@ -45,13 +45,13 @@ class Account:
         seconds = time.perf_counter() - start
         self.spent += seconds
         self._note_call(seconds)
-        if self._network:
-            self._network.fastest_call = min(self._network.fastest_call, seconds)
+        if self.network:
+            self.network.fastest_call = min(self.network.fastest_call, seconds)
 
     def commit(self, ids: Sequence[int]) -> None:
         start = time.perf_counter()
-        if self._network and not self.drafts:  # or a busy moment would silence it for the whole run
-            self._note_call(min(self.seconds, USUAL_CALL * self._network.fastest_call))
+        if self.network and not self.drafts:  # or a busy moment would silence it for the whole run
+            self._note_call(min(self.seconds, USUAL_CALL * self.network.fastest_call))
         self.drafts.clear()
         self.drafter.commit(ids)
         self.spent += time.perf_counter() - start
@@ -75,14 +75,14 @@ class Panel:
         self.accounts = [Account(d) for d in sorted(drafters, key=lambda d: d.costly)]
         known = judge and all(account.kind in judge.kinds for account in self.accounts)
         self._judge, self._vocabulary = judge if known else None, vocabulary
-        self._guesses: dict[Node, list[Guess]] = {}
+        self._guesses: dict[Node, list[Chance]] = {}
         self._sampler, self._length, self._seen = Sampler(), 0, set[int]()
 
     def read_to(self, ids: Sequence[int]) -> None:
         """Neural drafters follow the prefill chunk by chunk, so that it can stop at any."""
         for account in self.accounts:
-            if isinstance(account.drafter, NeuralDrafter):
-                account.drafter.network.read_to(ids)
+            if account.network:
+                account.network.read_to(ids)
 
     def spending(self) -> tuple[tuple[str, float], ...]:
         """Each drafter's seconds since the last call, by its first source."""
@@ -119,7 +119,7 @@ class Panel:
         for account in self.accounts:
             account.commit(ids)
 
-    def guesses(self, node: Node) -> list[Guess]:
+    def guesses(self, node: Node) -> list[Chance]:
         """What may follow a node. A token's source is whichever drafter gave it the most."""
         if node not in self._guesses:
             best: dict[int, Draft] = {}

@@ -114,9 +114,8 @@ class Worker:
         with closing(self.host.answer(job.order)) as updates:
             for update in updates:
                 job.note(update)
-                deadline = (
-                    deadline or time.monotonic() + self._max_seconds
-                )  # loading is not counted
+                # From the first update on, so that loading is not counted.
+                deadline = deadline or time.monotonic() + self._max_seconds
                 if time.monotonic() > deadline:
                     job.cancel(f"Stopped at this server's limit of {self._max_seconds:g} seconds.")
                 if job.cancelled:

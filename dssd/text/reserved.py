@@ -30,7 +30,7 @@ class Reserved:
             for id_, token in added
             if token.special or _MARKER.fullmatch(token.content)
         }
-        self._spellings = {alias: spelling for spelling, alias in self.aliases.items()}
+        self._swapped = self.aliases | {alias: spelling for spelling, alias in self.aliases.items()}
         longest_first = "|".join(map(re.escape, sorted(self.aliases, key=len, reverse=True)))
         self._spelling = re.compile(longest_first or "(?!)")
         self._either = re.compile(f"{nonce}-\\d+-|{self._spelling.pattern}")
@@ -62,8 +62,7 @@ class Reserved:
 
     def swap(self, text: str) -> str:
         """Spellings become aliases, and aliases become spellings."""
-        swapped = self.aliases | self._spellings
-        return self._either.sub(lambda match: swapped[match[0]], text)
+        return self._either.sub(lambda match: self._swapped[match[0]], text)
 
     @cached_property
     def twin(self) -> Tokenizer:

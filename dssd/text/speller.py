@@ -21,6 +21,7 @@ class Speller:
             self._scores = dict(model["vocab"])
             self._unknown = None if model["unk_id"] is None else model["vocab"][model["unk_id"]][0]
         self._lead = self._encode("a")  # a text's first token would lose its space
+        self._lead_length = len(self._decode(self._lead))
         self.token, self._drops = cache(self._token), lru_cache(4096)(self._is_dropped)
 
     def dropped(self, text: str) -> str:
@@ -29,7 +30,7 @@ class Speller:
 
     def _token(self, id_: int) -> Token:
         piece = self._backend.id_to_token(id_) or ""
-        text = self._decode([*self._lead, id_])[len(self._decode(self._lead)) :]
+        text = self._decode([*self._lead, id_])[self._lead_length :]
         kind: Literal["text", "reserved", "byte", "unknown"] = "text"
         if piece == self._unknown or not piece:
             kind = "unknown"
