@@ -1,13 +1,18 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: demo test lint recordings pictures gpu-check
+.PHONY: demo test test-oldest lint recordings pictures gpu-check python-version
 
 demo: .venv/.demo
 	$(BIN)/dssd demo
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# What GPU hosts have: Python 3.12 and torch 2.11, with the source run from this checkout.
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/cuda tests/serving/test_zero_gpu.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -26,7 +31,11 @@ gpu-check:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m cuda tests/cuda
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu
 
-$(BIN)/python:
+python-version:
+	@$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -c 'import sys; \
+	sys.version_info >= (3, 14) or sys.exit("DSSD needs Python 3.14 or newer, and %s is %s. Remove any .venv, then name a newer one, as in: make demo PYTHON=python3.14" % (sys.executable, sys.version.split()[0]))'
+
+$(BIN)/python: | python-version
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: requirements.txt constraints.txt pyproject.toml | $(BIN)/python
@@ -35,4 +44,11 @@ $(BIN)/python:
 
 .venv/.dev: .venv/.demo
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+# Without PYENV_VERSION, pyenv would follow .python-version.
+.venv-oldest/.installed: requirements.txt constraints.txt
+	PYENV_VERSION=3.12 $(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install -r requirements.txt torch==2.11.0 \
+		$$(grep -E '^(gradio|hypothesis|playwright|pytest|pytest-xdist|spaces)==' constraints.txt)
 	touch $@

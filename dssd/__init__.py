@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from dssd.saved import save_run as save_run
     from dssd.text.detokenizer import Detokenizer as Detokenizer
 
+__version__ = "0.4.0"
+
 _MODULES = {
     "Detokenizer": "text.detokenizer",
     "Draft": "drafters.protocol",

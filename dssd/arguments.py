@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dssd import defaults
+from dssd import __version__, defaults
 
 
 def full_path(text: str) -> Path:
@@ -26,6 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dssd", description="Speculative decoding: the text of plain decoding, sooner."
     )
+    parser.add_argument("--version", action="version", version=f"dssd {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("demo", help="serve the page")
 
@@ -111,7 +112,8 @@ def make_parser() -> argparse.ArgumentParser:
     deploy = commands.add_parser("deploy", help="put the page on a Hugging Face Space")
     add = deploy.add_argument
     add("space", metavar="USER/SPACE")
-    add("--hardware", metavar="NAME", help="for a new Space: zero, or the Hub's name, as in l4x1")
+    about = "for a new Space: zero (ZeroGPU, the default), or the Hub's name, as in cpu-basic"
+    add("--hardware", default="zero", metavar="NAME", help=about)
     add("--private", action="store_true", help="for a new Space")
     add("--update", action="store_true", help="write over the files of a Space that exists")
     add("--dry-run", type=full_path, metavar="DIR", help="write the files to this folder instead")

@@ -141,7 +141,7 @@ def _deploy(args: argparse.Namespace) -> None:
 
     deploy.check_name(args.space)
     if args.dry_run:
-        deploy.write_space(args.dry_run)
+        deploy.write_space(args.dry_run, args.hardware)
         print(f"Wrote the files of {args.space} to {args.dry_run}")
     else:
         print(f"Deployed to {deploy.deploy(args.space, args.hardware, args.private, args.update)}")

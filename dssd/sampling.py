@@ -93,5 +93,5 @@ class Sampler:
             )
             heavy = heavy[np.argsort(kept[heavy])[::-1]]
             last = np.searchsorted(weights[heavy].cumsum(dtype=np.float64), self.top_p * total)
-            floor = float(kept[heavy[min(last, len(heavy) - 1)]])
+            floor = float(kept[heavy[min(int(last), len(heavy) - 1)]])
         return floor

@@ -1,5 +1,7 @@
 """A finished run as the viewer takes it, and the files that hold a viewer or a report."""
 
+__lazy_modules__ = ["dssd.bench.tables"]  # only a report needs it, and it imports rich
+
 import base64
 from collections.abc import Mapping
 from typing import Any

@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from rich.console import Console
@@ -67,3 +68,9 @@ def test_reserved_tokens_may_be_refused_or_allowed_one_by_one(folder, capsys):
     first, second = capsys.readouterr().err.splitlines()
     assert first.endswith("<s> at offset 1.")
     assert second.endswith("<|im_end|> at offset 5.")
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"dssd {metadata.version('dssd')}\n"

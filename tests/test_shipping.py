@@ -1,15 +1,18 @@
 """The Space's files, and the wheel."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-from huggingface_hub import HfApi, SpaceCard
+from huggingface_hub import HfApi, SpaceCard, SpaceRuntime
 from huggingface_hub.constants import HF_HOME
+from huggingface_hub.errors import HfHubHTTPError
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from playwright.sync_api import expect
@@ -59,7 +62,7 @@ def test_deploy_creates_the_space_and_uploads_the_dry_runs_files(space, monkeypa
         "upload_folder",
         lambda _, folder_path, **named: calls.append(files_in(Path(folder_path))),
     )
-    assert main(["deploy", "some/space", "--hardware", "zero"]) == 0
+    assert main(["deploy", "some/space"]) == 0
     assert (calls[0]["space_sdk"], calls[0]["space_hardware"]) == ("gradio", "zero-a10g")
     assert calls[1] == files_in(space)
     for arguments in (["some/space"], ["space"], ["a/b", "--dry-run", str(space)]):
@@ -67,6 +70,61 @@ def test_deploy_creates_the_space_and_uploads_the_dry_runs_files(space, monkeypa
     errors = capsys.readouterr().err
     assert all(cause in errors for cause in ("--update", "USER/SPACE", "is in use"))
     assert len(calls) == 2
+
+
+def python_of(folder):
+    return SpaceCard.load(Path(folder) / "README.md").data.python_version
+
+
+@pytest.mark.parametrize(
+    ("current", "requested", "python"),
+    [("zero-a10g", "zero-a10g", "3.12.12"), (None, "zero-a10g", "3.12.12"), ("l4x1", None, "3.14")],
+)
+def test_an_update_takes_the_python_that_the_spaces_hardware_has(
+    monkeypatch, current, requested, python
+):
+    found, hardware = [], {"current": current, "requested": requested}
+    runtime = SpaceRuntime({"stage": "RUNNING", "hardware": hardware})
+    monkeypatch.setattr(HfApi, "repo_exists", lambda *given, **named: True)
+    monkeypatch.setattr(HfApi, "get_space_runtime", lambda *given: runtime)
+    monkeypatch.setattr(
+        HfApi, "upload_folder", lambda _, folder_path, **named: found.append(python_of(folder_path))
+    )
+    assert main(["deploy", "some/space", "--update"]) == 0
+    assert found == [python]
+
+
+def test_only_zero_gpu_gets_the_old_python(space, tmp_path):
+    assert main(["deploy", "a/b", "--hardware", "cpu-basic", "--dry-run", str(tmp_path)]) == 0
+    assert python_of(space) == "3.12.12"
+    assert python_of(tmp_path) == (ROOT / ".python-version").read_text().strip()
+
+
+def test_a_402_says_which_plan_is_needed(monkeypatch, capsys):
+    def refuse(*given, **named):
+        raise HfHubHTTPError("402", response=Mock(status_code=402, headers={}))
+
+    monkeypatch.setattr(HfApi, "repo_exists", lambda *given, **named: False)
+    monkeypatch.setattr(HfApi, "create_repo", refuse)
+    assert main(["deploy", "some/space", "--hardware", "cpu-basic"]) == 2
+    error = capsys.readouterr().err
+    assert "PRO plan" in error
+    assert "token" not in error
+
+
+def test_make_refuses_an_older_python_before_it_makes_anything(tmp_path):
+    for name in ("Makefile", "requirements.txt", "constraints.txt", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 13, 0)")
+    done = subprocess.run(
+        ["make", "demo", f"PYTHON={sys.executable}"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, (tmp_path / ".venv").exists()) == (2, False)
+    assert "DSSD needs Python 3.14 or newer" in done.stderr
 
 
 def test_the_wheel_works_outside_the_checkout_where_nothing_can_be_written(space, tmp_path):

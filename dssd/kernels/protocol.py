@@ -10,7 +10,7 @@ Matrices, caches, tables and activations are opaque: only the kernels that made 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,10 +19,10 @@ from numpy.typing import NDArray
 from dssd.kernels.layout import SLOT, Layout
 from dssd.sampling import Sampler
 
-Matrix: TypeAlias = Any
-Cache: TypeAlias = Any
-Table: TypeAlias = Any
-Activations: TypeAlias = Any
+type Matrix = Any
+type Cache = Any
+type Table = Any
+type Activations = Any
 Floats = NDArray[np.float32]
 # Its results are float32 [rows, width] on the host, valid until the program's next call.
 Program = Callable[[Layout], list[Floats]]

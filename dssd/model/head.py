@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic
 
 from dssd.kernels.protocol import Activations, Attention, Cache, Matrix, Ops
-from dssd.model.transformer import Layer, T, U, run_layer
+from dssd.model.transformer import Layer, run_layer
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class HeadShape:
 
 
 @dataclass(frozen=True)
-class Head(Generic[T]):
+class Head[T]:
     from_token: T
     from_exits: Mapping[int, T]  # by exit layer. Layer 0 needs none: its state is the embedding.
     from_previous: T
@@ -35,12 +34,12 @@ class Head(Generic[T]):
         return own | exits | vars(self.layer)
 
     @staticmethod
-    def from_parts(part: Callable[[str], U], exit_layers: Iterable[int]) -> "Head[U]":
+    def from_parts[U](part: Callable[[str], U], exit_layers: Iterable[int]) -> "Head[U]":
         exits = {layer: part(f"from_exit_{layer}") for layer in exit_layers}
         layer = Layer("qkv", "out", "gate_up", "down").map(part)
         return Head(part("from_token"), exits, part("from_previous"), layer, part("to_final"))
 
-    def map(self, convert: Callable[[T], U]) -> "Head[U]":
+    def map[U](self, convert: Callable[[T], U]) -> "Head[U]":
         parts = self.parts()
         return Head.from_parts(lambda name: convert(parts[name]), self.from_exits)
 

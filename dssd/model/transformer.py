@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,18 +13,15 @@ from dssd.model.architecture import has_bias, has_head_norms
 from dssd.model.checkpoint import Checkpoint
 from dssd.progress import Progress, silent
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 
 @dataclass(frozen=True)
-class Layer(Generic[T]):
+class Layer[T]:
     qkv: T
     out: T
     gate_up: T
     down: T
 
-    def map(self, convert: Callable[[T], U]) -> "Layer[U]":
+    def map[U](self, convert: Callable[[T], U]) -> "Layer[U]":
         return Layer(*map(convert, (self.qkv, self.out, self.gate_up, self.down)))
 
 

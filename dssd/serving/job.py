@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from dssd.generation import Generation
 from dssd.records import Round
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # A host reports the request as it was understood, the fraction of the prompt that has been read,
 # each round, and the record after each finished run.
-Update: TypeAlias = "Request | float | Round | Generation"
+type Update = Request | float | Round | Generation
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,18 @@
 import codecs
 import re
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
-
-Source = TypeVar("Source")  # whatever the caller marks tokens with
+from typing import Any
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 WINDOW = 4  # tokens: a character has at most four bytes, so no token looks further back
 BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's spelling
 
 
-class Detokenizer(Generic[Source]):
+class Detokenizer[Source]:
     """A token's text depends on its neighbours, so it is read off a short window of ids.
 
     Tokens that end inside a character wait for the rest of it, and a piece takes the source of its
-    first token.
+    first token. A source is whatever the caller marks tokens with.
     """
 
     def __init__(self, tokenizer: Any) -> None:

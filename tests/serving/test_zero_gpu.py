@@ -1,6 +1,7 @@
 """The real `spaces` package, with a scheduler of our own on loopback and the CPU for a GPU."""
 
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -11,6 +12,8 @@ from gradio_client.exceptions import AppError
 from playwright.sync_api import expect
 
 from benchmarks.browser import ask, chromium, demo
+
+pytestmark = pytest.mark.skipif(sys.version_info >= (3, 15), reason="spaces has no 3.15 build")
 
 # Its patches of PyTorch need a CUDA build, so they alone are left out.
 WITHOUT_CUDA = """

@@ -117,6 +117,6 @@ def embed(
     row, at = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     token = field(layout, row, TOKEN).to(tl.int64)
     line = (token // WIDTH * STEPS + at // DEPTH) * WIDTH + token % WIDTH
-    mask = (at < INPUTS) & (token >= 0)
+    mask = at < tl.where(token >= 0, INPUTS, 0)
     values = tl.load(weights + line * DEPTH + at % DEPTH, mask)
     tl.store(out + row * INPUTS + at, values.to(tl.float32), mask)

@@ -1,6 +1,7 @@
-"""How kernels read a layout. Its buffer is padded with -1, and no kernel touches those rows."""
+"""How kernels read a layout. Its buffer is padded with -1, and no kernel touches those rows.
 
-from typing import TypeAlias
+A mask never joins a vector with a scalar by `&`: Triton 3.9's interpreter makes that an int32.
+"""
 
 import triton
 import triton.language as tl
@@ -14,7 +15,7 @@ PATH, MAX_PATH = tl.constexpr(layout.PATH), tl.constexpr(layout.MAX_PATH)
 COLUMNS = tl.constexpr(layout.COLUMNS)
 PIECE = tl.constexpr(1024)  # floats that one program copies
 
-Pointer: TypeAlias = tl.tensor
+type Pointer = tl.tensor
 
 
 @triton.jit
@@ -34,7 +35,8 @@ def exchange(
     """Copy between x [rows, WIDTH] and the table's slots. Grid: rows, pieces."""
     row, at = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
     slot = field(layout, row, COLUMN).to(tl.int64)
-    own, kept, mask = x + row * WIDTH + at, table + slot * WIDTH + at, (at < WIDTH) & (slot >= 0)
+    own, kept = x + row * WIDTH + at, table + slot * WIDTH + at
+    mask = at < tl.where(slot >= 0, WIDTH, 0)
     if STORE:
         tl.store(kept, tl.load(own, mask), mask)
     else:
