@@ -17,12 +17,15 @@ import static
 from dssd import InputError, defaults
 from dssd.saved import MAX_BYTES
 from dssd.serving import api
+from dssd.serving.gradio_internals import Housekeeping, exact_number
 from dssd.serving.job import Order
+from dssd.serving.request_filter import RequestFilter
 from dssd.serving.shelf import Shelf
 from dssd.serving.watch import watch
-from dssd.serving.worker import MAX_NEW_TOKENS, MAX_WAITING, Host, Worker
-from dssd.text.prompt import Prompt
+from dssd.serving.worker import MAX_NEW_TOKENS, MAX_WAITING, Host, Worker, short_name
+from dssd.text.messages import Prompt
 from dssd.text.reserved import POLICIES
+from dssd.text.template import parse_options
 from render import calls
 from render.feed import ModelFeed, RunFeed
 from render.markup import fill
@@ -30,20 +33,24 @@ from render.sources import DRAFTERS
 
 EXIT_LAYERS = ("auto", "0", "2", "4", "8")
 STATIC = Path(static.__file__).parent
-FOLLOW_FEED = """
-import(gradio_config.root.replace(/[/]$/, "") + "/gradio_api/file={module}").then((page) => {{
+IMPORT_PAGE = (
+    'import(gradio_config.root.replace(/[/]$/, "") + '
+    f'"/gradio_api/file={quote((STATIC / "page.js").as_posix())}")'
+)
+FOLLOW_FEED = """.then((page) => {{
   const apply = page.{connect};
   watch("value", () => apply(props.value));
   apply(props.value);
 }});
 """
+CONNECTION_LOST = "() => document.querySelector('.results').live.interrupted()"
 # The conversation lives in the browser, and is sent with each follow-up.
 WITH_HISTORY = "(_, ...rest) => [document.querySelector('.results').viewer.conversation(), ...rest]"
 
 
 class Events:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, housekeeping: Housekeeping) -> None:
+        self._worker, self._housekeeping = worker, housekeeping
 
     async def load_model(self, model: str) -> AsyncIterator[str]:
         feed = ModelFeed(self._worker)
@@ -66,8 +73,15 @@ class Events:
         exit_layer: str,
         reserved: str,
         allowed: str | None,
+        template_arguments: str | None,
         compare: bool,
     ) -> AsyncIterator[str]:
+        feed = RunFeed(self._worker, follows=bool(history))
+        try:
+            template_options = parse_options(template_arguments or "")
+        except InputError as error:
+            yield feed.refusal(str(error))
+            return
         options = {
             "max_new_tokens": length,
             "temperature": temperature,
@@ -76,12 +90,12 @@ class Events:
             "exit_layer": int(exit_layer) if exit_layer.isdecimal() else "auto",
             "reserved": (reserved == "refuse" and (allowed or "").split()) or reserved,
             "prediction": prediction,
+            "chat_template_kwargs": template_options,
             "compare": compare,
             "reuse_cache": bool(history),  # a prompt that is run again is timed in full again
         }
         prompt = _conversation(history, system or "", text or "")
-        order = Order(model, prompt, options, request.session_hash, fit=True)
-        feed = RunFeed(self._worker)
+        order = Order(model, prompt, options, request.session_hash, fit=True, replaces=True)
         async with aclosing(watch(self._worker, order)) as ticks:
             async for job, _ in ticks:
                 yield feed.lines(job)
@@ -91,9 +105,13 @@ class Events:
     async def stop(self, request: gr.Request) -> None:
         self._worker.stop(request.session_hash)
 
+    async def leave(self, request: gr.Request) -> None:
+        self._worker.stop(request.session_hash)
+        self._housekeeping.forget(request.session_hash)
+
     async def generate(
         self,
-        prompt: str | list[dict[str, str]],
+        prompt: str | list[dict[str, Any]],
         options: dict[str, Any] | None = None,
         model: str | None = None,
         request: gr.Request | None = None,
@@ -103,13 +121,15 @@ class Events:
         Args:
             prompt: Text, or a list of messages with a role and a content.
             options: Those of Engine.generate, such as max_new_tokens, temperature and compare.
-            model: One of the server's models. By default, its first.
+            model: One of the server's models, by its full or short name. By default, its first.
         """
         visitor = request.session_hash if request else None
-        order = Order(model or self._worker.models[0], prompt or "", options or {}, visitor)
+        order = Order(self._worker.full_name(model), prompt or "", options or {}, visitor)
         try:
             async with aclosing(api.messages(self._worker, order)) as messages:
                 async for message in messages:
+                    if stats := message.get("stats"):
+                        stats["seed"] = exact_number(stats["seed"], request)
                     yield message
         except InputError as error:
             raise gr.Error(str(error), print_exception=False) from error
@@ -126,8 +146,7 @@ def _conversation(history: Any, system: str, text: str) -> Prompt:
 
 def _view(html: str, connect: str | None = None, **options: Any) -> gr.HTML:
     """A constant template. What changes arrives as a feed, and is never evaluated."""
-    module = quote((STATIC / "page.js").as_posix())
-    script = connect and FOLLOW_FEED.format(module=module, connect=connect)
+    script = connect and IMPORT_PAGE + FOLLOW_FEED.format(connect=connect)
     return gr.HTML(html_template=html, js_on_load=script, apply_default_css=False, **options)
 
 
@@ -166,11 +185,29 @@ def _settings(exit_layer: gr.Radio) -> list[Any]:
                 placeholder="Spellings, with spaces between",
                 max_lines=1,
             ),
+            gr.Textbox(
+                label="Template arguments",
+                placeholder='{"enable_thinking": false}',
+                info="JSON for the model's chat template.",
+                max_lines=1,
+            ),
             gr.Checkbox(True, label="Compare with plain decoding"),
         ]
 
 
-def build(worker: Worker) -> gr.Blocks:
+def _keep_in_browser(page: gr.Blocks, fields: list[Any]) -> None:
+    """These events run in the browser alone."""
+    about = [
+        {"name": each.label, "choices": [value for _, value in getattr(each, "choices", ())]}
+        for each in fields
+    ]
+    call = "async (...values) => " + IMPORT_PAGE + ".then((page) => page.{}({}, values))"
+    keep, restore = (call.format(name, json.dumps(about)) for name in ("keepForm", "restoreForm"))
+    gr.on([each.change for each in fields], None, fields, js=keep, trigger_mode="always_last")
+    page.load(None, None, fields, js=restore)
+
+
+def build(worker: Worker, housekeeping: Housekeeping) -> gr.Blocks:
     examples = static.examples()
     with gr.Blocks(title="DSSD: speculative decoding", analytics_enabled=False) as page:
         _view(fill("page", "intro"))
@@ -209,7 +246,7 @@ def build(worker: Worker) -> gr.Blocks:
                     elem_id="examples",
                     api_visibility="private",
                 )
-                choices = [(Path(name).name, name) for name in worker.models]
+                choices = [(short_name(name), name) for name in worker.models]
                 model = gr.Dropdown(choices, label="Model", filterable=False, elem_id="model")
                 model_line = _view(fill("page", "model_line"), "modelLine(element)")
                 inputs = [
@@ -225,23 +262,28 @@ def build(worker: Worker) -> gr.Blocks:
                 results = _view(
                     "<i></i>",
                     "results(server)",
-                    server_functions=[calls.recorded, calls.open_saved, calls.export],
+                    server_functions=[
+                        calls.recorded,
+                        calls.open_saved,
+                        calls.open_kept,
+                        calls.export,
+                    ],
                 )
 
-        events = Events(worker)
+        events = Events(worker, housekeeping)
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
         # The worker does the queueing, and Generate may follow Stop at once.
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)
         for start in (generate.click, prompt.submit, picker.load_input_event.then):
-            start(events.answer, inputs, results, **streamed)
-        follow_up.click(events.answer, inputs, results, js=WITH_HISTORY, **streamed)
+            start(events.answer, inputs, results, **streamed).failure(None, js=CONNECTION_LOST)
+        following = follow_up.click(events.answer, inputs, results, js=WITH_HISTORY, **streamed)
+        following.failure(None, js=CONNECTION_LOST)
+        _keep_in_browser(page, inputs[1:])
         stop.click(events.stop, **streamed)
-        page.unload(events.stop)
+        page.unload(events.leave)
         gr.api(events.generate, api_name="generate", concurrency_limit=None)
     queued: gr.Blocks = page.queue(max_size=4 * MAX_WAITING, api_open=False)
-    # Gradio looks at its queue a thousand times a second, which takes a tenth of a core.
-    queued._queue.sleep_when_free, queued._queue.progress_update_sleep_when_free = 0.015, 0.2
     return queued
 
 
@@ -255,36 +297,55 @@ def _theme() -> gr.Theme:
     return theme.set(**colours, **dark, block_title_text_weight="600", block_radius="12px")
 
 
-def _worker() -> Worker:
+def _worker(model: str | None, pack: str | None) -> Worker:
     budget, seconds = defaults.memory_budget(), defaults.max_seconds()
-    host: Host = Shelf(budget)
     if zero_gpu := os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true"):
         from dssd.serving.zero_gpu import ZeroGpu
-
-        host = ZeroGpu(budget, seconds)
     import torch  # which ZeroGPU must be able to patch first
 
-    return Worker(host, defaults.models(gpu=zero_gpu or torch.cuda.is_available()), seconds)
+    models = defaults.models(zero_gpu or torch.cuda.is_available(), first=model)
+    packs = {models[0]: pack} if pack else {}
+    host: Host = ZeroGpu(budget, packs, seconds) if zero_gpu else Shelf(budget, packs)
+    return Worker(host, models, seconds)
 
 
-def main() -> None:
-    """Serve the page on loopback, unless Gradio's own variables say otherwise."""
+def launch(worker: Worker, port: int | None = None, **options: Any) -> gr.Blocks:
+    """On loopback, unless Gradio's own variables say otherwise."""
+    housekeeping, scripts = Housekeeping(), [STATIC / name for name in static.names(".js")]
+    middleware = [
+        Middleware(RequestBodyLimitMiddleware, max_body_size=3 * MAX_BYTES // 2),
+        Middleware(RequestFilter, files=[path.as_posix() for path in scripts]),
+    ]
+    page = build(worker, housekeeping)
+    try:
+        page.launch(
+            server_port=port,
+            theme=_theme(),
+            head=f"<style>{static.styles()}</style>",  # as `css`, it would lose container queries
+            allowed_paths=list(map(str, scripts)),
+            app_kwargs={"middleware": middleware, "lifespan": housekeeping.lifespan},
+            footer_links=["api"],
+            ssr_mode=False,
+            enable_monitoring=False,
+            run_history=False,
+            max_threads=4 * MAX_WAITING,  # Gradio runs no more events than this; ours need none
+            max_file_size=1,  # saved runs come as calls, so nothing is written to disk
+            **options,
+        )
+    except OSError as error:
+        which = f"port {port}" if port else "its port"
+        raise InputError(
+            f"The demo cannot listen on {which}. Choose another with --port."
+        ) from error
+    return page
+
+
+def main(model: str | None = None, pack: str | None = None, port: int | None = None) -> None:
     defaults.collect_garbage_rarely()
-    worker = _worker()
+    worker = _worker(model, pack)
+    page = launch(worker, port, prevent_thread_lock=True)
     worker.load(worker.models[0])
-    body_limit = Middleware(RequestBodyLimitMiddleware, max_body_size=3 * MAX_BYTES // 2)
-    build(worker).launch(
-        theme=_theme(),
-        head=f"<style>{static.styles()}</style>",  # as `css`, Gradio would drop container queries
-        allowed_paths=[str(STATIC / name) for name in static.names(".js")],
-        app_kwargs={"middleware": [body_limit]},
-        footer_links=["api"],
-        ssr_mode=False,
-        enable_monitoring=False,
-        run_history=False,
-        max_threads=4 * MAX_WAITING,  # Gradio runs no more events than this, though ours need none
-        max_file_size=1,  # saved runs come as calls, so nothing is written to disk
-    )
+    page.block_thread()
 
 
 if __name__ == "__main__":

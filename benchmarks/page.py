@@ -58,11 +58,13 @@ PLAY = """() => new Promise((done) => {
 
 def without_end(model: str, folder: Path) -> str:
     """The same weights with no end token, so that an answer has the length that was asked for."""
-    (checkpoint := Checkpoint(model)).fetch()
-    for file in checkpoint.folder.iterdir():
-        if file.name != "generation_config.json":
-            (folder / file.name).symlink_to(file.resolve())
+    checkpoint = Checkpoint(model)
+    _ = checkpoint.weights  # which downloads them
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).symlink_to((checkpoint.folder.path / name).resolve())
     (folder / "generation_config.json").write_text('{"eos_token_id": null}')
+    checkpoint.tokenizer.eos_token = checkpoint.tokenizer.chat_template = None
+    checkpoint.tokenizer.save_pretrained(folder)
     return str(folder)
 
 

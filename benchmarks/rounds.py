@@ -11,7 +11,6 @@ from pathlib import Path
 
 from dssd import Engine, defaults
 from dssd.bench.run import choose_evenly
-from dssd.drafters.costs import PassCosts
 from dssd.drafters.kit import Kit
 from dssd.drafters.panel import Panel
 from dssd.drafters.planner import Planner
@@ -31,7 +30,7 @@ class Forced(Planner):
 
     def __init__(self, engine: Engine, drafters: Sequence[Drafter]) -> None:
         judge = engine.pack.judge if engine.pack else None
-        super().__init__(Panel(drafters, judge, engine.model.vocab), PassCosts({NODES: 1}, 0))
+        super().__init__(Panel(drafters, judge, engine.model.vocab), engine.costs)
 
     def plan(self, root: Node, prefix: int, max_depth: int) -> Tree:
         self.panel.ask(self.panel.accounts[-1], [root])

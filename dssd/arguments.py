@@ -7,7 +7,7 @@ from dssd import __version__, defaults
 
 
 def full_path(text: str) -> Path:
-    return Path(text).expanduser().resolve()
+    return Path(text).expanduser().absolute()
 
 
 def _names(text: str) -> list[str]:
@@ -28,7 +28,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"dssd {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands.add_parser("demo", help="serve the page")
+    add = commands.add_parser("demo", help="serve the page").add_argument
+    add("-m", "--model", help="Hub id or folder: the model that the page opens on")
+    add("--pack", metavar="FOLDER", help="that model's pack; a private one has to be named here")
+    add("--port", type=int, metavar="N", help="the port to listen on (7860, or the next free one)")
 
     # An option that is not given is left out, so the engine's own default applies.
     generate, bench, train = (
@@ -39,16 +42,16 @@ def make_parser() -> argparse.ArgumentParser:
             ("train", "make a pack of drafters for a model"),
         )
     )
-    generate.set_defaults(compare=False, system=None)
+    generate.set_defaults(compare=False)
     add = generate.add_argument
     add("prompt", nargs="?", default=None, help="read from standard input if left out")
     add("-n", "--max-new-tokens", type=int, metavar="N", help="the length limit (256)")
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
+    add("--min-p", type=float, metavar="P", help="sample among those P times as likely as the best")
     add("--repetition-penalty", type=float, metavar="X", help="1 is none")
     add("--seed", type=int, help="for sampling (a random one)")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--system", metavar="TEXT", help="a system message")
     add("--drafters", type=_names, metavar="LIST", help="of copy, head, phrase, draft; or none")
     add(
         "--exit-layer", type=_exit_layer, metavar="N", help="where the head leaves the model (auto)"
@@ -78,7 +81,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--prediction-file", metavar="FILE", help="the same, from a file")
 
     add = bench.add_argument
-    add("prompts", nargs="?", help="a .jsonl file, or text with a prompt a line (twelve of ours)")
+    add(
+        "prompts",
+        nargs="?",
+        help="a JSON or CSV file, or text with a prompt a line (twelve of ours)",
+    )
     add("--count", type=int, metavar="N", help="use N prompts, evenly from each task (all)")
     add("-n", "--max-new-tokens", type=int, metavar="N", help="the length limit (128)")
     add("--seed", type=int, help="for sampling (0)")
@@ -119,5 +126,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dry-run", type=full_path, metavar="DIR", help="write the files to this folder instead")
 
     for command in (generate, bench, train):
-        command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
+        add = command.add_argument
+        add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
+        add("--system", metavar="TEXT", help="a system message")
+        about = """arguments for the chat template, as in '{"enable_thinking": false}'"""
+        add("--chat-template-kwargs", metavar="JSON", help=about)
     return parser

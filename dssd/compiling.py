@@ -1,14 +1,50 @@
-"""Reports on Numba's compilation, which takes most of a first launch."""
+"""Numba's compilation, which takes most of a first launch: its cache, and reports on it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
+import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from dssd.progress import Progress
 
 STAGE = "Preparing the kernels (about 25 s, the first time)"
 FUNCTIONS = 85  # about so many are compiled, counting Numba's own
+
+
+class _ForgivingCache(FunctionCache):
+    """A file that is damaged, or cannot be written, only costs a compilation."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except Exception:  # unpickling a damaged file can raise anything
+            self._empty()
+            return None
+
+    def save_overload(self, *entry: Any) -> None:
+        try:
+            super().save_overload(*entry)
+        except OSError:  # the index may now name a file that holds other code
+            self._empty()
+
+    def _empty(self) -> None:
+        with suppress(OSError):
+            self.flush()
+
+
+def cached_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`numba.njit`, with the machine code kept on disk."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        dispatcher = numba.njit(**options)(function)
+        with suppress(RuntimeError):  # no folder can be written
+            dispatcher._cache = _ForgivingCache(function)
+        return dispatcher
+
+    return decorate
 
 
 class _Counter(event.Listener):

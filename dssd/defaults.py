@@ -11,13 +11,15 @@ SHIPPED_MODELS = tuple(
 )
 SMALLEST_MODEL, LARGEST_MODEL = SHIPPED_MODELS[1:]
 MAX_SECONDS = 600.0  # of one visitor's job
+# ZeroGPU counts a call at 1.5 times its declared length, against an anonymous visitor's 120 s.
+ZERO_GPU_SECONDS = 80.0
 
 
-def models(gpu: bool = False) -> list[str]:
+def models(gpu: bool = False, first: str | None = None) -> list[str]:
     """The first is the default. DSSD_MODEL picks it, and DSSD_MODELS replaces the shipped ones."""
     listed = [name.strip() for name in os.environ.get("DSSD_MODELS", "").split(",") if name.strip()]
     offered = listed or [LARGEST_MODEL if gpu else "", *SHIPPED_MODELS]
-    return list(dict.fromkeys(filter(None, (os.environ.get("DSSD_MODEL"), *offered))))
+    return list(dict.fromkeys(filter(None, (first or os.environ.get("DSSD_MODEL"), *offered))))
 
 
 def memory_budget() -> int | None:
@@ -28,6 +30,10 @@ def memory_budget() -> int | None:
 
 def max_seconds() -> float:
     return _number("DSSD_MAX_SECONDS") or MAX_SECONDS
+
+
+def zero_gpu_seconds() -> float:
+    return _number("DSSD_ZERO_GPU_SECONDS") or ZERO_GPU_SECONDS
 
 
 def _number(variable: str) -> float | None:

@@ -1,7 +1,5 @@
 """The public face of the engine: load a model, then stream or generate."""
 
-import math
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,77 +9,77 @@ from typing import Any, Literal
 
 from dssd.compiling import compiling
 from dssd.decode import warm_up
-from dssd.drafters.costs import measure_costs, remembered_costs
-from dssd.drafters.draft import check_tokenizers
+from dssd.drafters.costs import CostTracker, measure_costs, remembered_costs
 from dssd.drafters.head import fastest_exit
 from dssd.drafters.kit import SOURCES, Kit
 from dssd.drafters.panel import Panel
 from dssd.drafters.planner import Planner
 from dssd.drafters.protocol import Drafter
-from dssd.errors import InputError, check_number
+from dssd.errors import InputError, check_number, quoted
 from dssd.generation import Generation
 from dssd.kernels import choose_kernels, describe, enough_gpu_memory
-from dssd.model.checkpoint import Checkpoint
+from dssd.kernels.protocol import Kernels
+from dssd.loading import Location, ModelFiles
 from dssd.model.runner import Runner
-from dssd.model.transformer import Model, check_memory, weight_bytes
+from dssd.model.transformer import Model
 from dssd.options import Options, as_list
-from dssd.pack import Pack, find_pack
 from dssd.progress import Progress, silent
 from dssd.records import Inputs
 from dssd.sampling import Sampler
 from dssd.stream import Request, Stream
-from dssd.text.prompt import Prompt, PromptEncoder, as_messages
+from dssd.text.messages import Prompt, as_messages
+from dssd.text.prompt import PromptEncoder
 from dssd.text.speller import Speller
-
-CACHE_SHARE = 0.5  # of free memory, when the caller does not choose a context
 
 
 class Engine:
+    @enough_gpu_memory("load this model")
     def __init__(
         self,
-        model: Model,
-        pack: Pack | None = None,
-        draft_model: Model | None = None,
-        max_context: int | None = None,
+        files: ModelFiles,
+        kernels: Kernels,
+        max_context: int,
         progress: Progress = silent,
-        cache_bytes: float = math.inf,
         remember_costs: bool = False,
     ) -> None:
-        self.model, self.pack, self.draft_model = model, pack, draft_model
+        self.model = model = Model(files.checkpoint, kernels, progress)
+        self.draft_model = (
+            Model(files.draft, kernels, progress, quantized=True) if files.draft else None
+        )
+        self.pack = pack = files.pack
         self.tokenizer = model.checkpoint.tokenizer
         self.exit_layers = tuple(sorted(pack.exits)) if pack else ()
         self.exit_layer = fastest_exit(pack, model.depth) if pack else None
-        self._slot_bytes = sum(each.bytes_per_slot for each in (model, draft_model) if each)
-        self.max_context = self._fit_context(max_context, cache_bytes)
-        self._encoder = PromptEncoder(self.tokenizer, self.max_context)
+        self.max_context, self.memory = max_context, files.memory(max_context)
+        self._encoder = PromptEncoder(self.tokenizer, max_context)
         self.reserved = tuple(self._encoder.reserved.aliases)
         self._speller = Speller(self.tokenizer, frozenset(self.reserved))
-        self._kit = Kit(model, pack, draft_model, self.max_context)
+        self._kit = Kit(model, pack, self.draft_model, max_context)
         self.drafters = self._kit.names
         self.setup = replace(
-            describe(model.kernels),
+            describe(kernels),
             model=model.checkpoint.label,
             drafters=self.drafters,
-            draft_model=draft_model.checkpoint.label if draft_model else None,
+            draft_model=files.draft.label if files.draft else None,
         )
 
         with (
             compiling(progress),
             self._kit.lease(self.drafters, self.exit_layer) as (runner, drafters),
         ):
-            self.costs = remembered_costs(runner) if remember_costs else measure_costs(runner)
+            measured = remembered_costs(runner) if remember_costs else measure_costs(runner)
+            self.costs = CostTracker(measured)
             warm_up(runner, Planner(self._panel(drafters), self.costs, pinned=drafters))
 
     @classmethod
-    @enough_gpu_memory("load this model")
     def load(
         cls,
-        model: str | os.PathLike[str],
+        model: Location,
         *,
         device: str = "auto",
         kernels: str = "auto",
-        draft_model: str | os.PathLike[str] | Literal[False] | None = None,
-        pack: str | os.PathLike[str] | None = None,
+        draft_model: Location | Literal[False] | None = None,
+        pack: Location | None = None,
         max_context: int | None = None,
         max_memory: int | None = None,
         remember_costs: bool = False,
@@ -92,26 +90,11 @@ class Engine:
             check_number("max_context", max_context, int, least=2)
         if max_memory is not None:
             check_number("max_memory", max_memory, int, least=1)
-        chosen = choose_kernels(device, kernels)
-        checkpoint = Checkpoint(model, progress)
-        small = Checkpoint(draft_model, progress) if draft_model else None
-        if small:
-            check_tokenizers(checkpoint, small)  # before any weights are fetched
-        free = min(chosen.free_memory(), max_memory or math.inf)
-        check_memory(free, checkpoint, small)
-        found = find_pack(checkpoint, pack)
-        if draft_model is None and found and found.draft_model:
-            check_tokenizers(checkpoint, small := Checkpoint(found.draft_model, progress))
-        spare = free - check_memory(free, checkpoint, small)
-        large = Model(checkpoint, chosen, progress)
-        draft = Model(small, chosen, progress, quantized=True) if small else None
-        return cls(large, found, draft, max_context, progress, spare, remember_costs)
-
-    @property
-    def memory(self) -> int:
-        """About the bytes that its weights and a full cache take."""
-        draft = self.draft_model.checkpoint if self.draft_model else None
-        return weight_bytes(self.model.checkpoint, draft) + self.max_context * self._slot_bytes
+        with enough_gpu_memory("load this model"):
+            chosen = choose_kernels(device, kernels)
+        memory = chosen.memory().within(max_memory)
+        files = ModelFiles.find(model, draft_model, pack, memory=memory.free, progress=progress)
+        return cls(files, chosen, files.fit_context(max_context, memory), progress, remember_costs)
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Answer a prompt. docs/python.md lists the options."""
@@ -123,7 +106,7 @@ class Engine:
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Answer round by round. Bad input is refused here, before the first round."""
         asked = Options.parse(options)
-        sampler = asked.sampler(self.model.checkpoint.generation_settings)
+        sampler = asked.sampler(self.model.checkpoint.sampling)
         drafters, exit_layer = self._choose_drafters(asked), self._choose_exit(asked)
         sources = [
             source
@@ -136,12 +119,14 @@ class Engine:
             asked.max_new_tokens,
             self.max_context,
             sampler,
-            asked.stops,
+            asked.stop,
             bool(asked.compare),
             possible_sources=tuple(dict.fromkeys([*sources, "model"])),
             exit_layer=exit_layer if "head" in drafters else None,
             inputs=self._describe(prompt, ids, prediction, asked, sampler),
             setup=replace(self.setup, pass_seconds=tuple(self.costs.by_rows(len(ids)))),
+            continues=self._encoder.is_continued(asked.chat_template_kwargs),
+            private=bool(self.pack and self.pack.private),
         )
         # What the caller singles out is there to be studied, so it runs even when it does not pay.
         pinned = drafters if len(drafters) == 1 else ["head"] * (asked.exit_layer != "auto")
@@ -158,7 +143,7 @@ class Engine:
         sampler: Sampler,
     ) -> Inputs:
         messages = tuple((message["role"], message["content"]) for message in as_messages(prompt))
-        limits: dict[str, Any] = {"max_new_tokens": int(asked.max_new_tokens), "stop": asked.stops}
+        limits: dict[str, Any] = {"max_new_tokens": int(asked.max_new_tokens), "stop": asked.stop}
         return Inputs(
             messages,
             tuple(map(self._speller.token, ids)),
@@ -190,7 +175,9 @@ class Engine:
         if isinstance(asked.exit_layer, bool) or asked.exit_layer not in self.exit_layers:
             layers = ", ".join(map(str, self.exit_layers))
             offer = f"its head can exit at {layers}" if self.pack else "it has no head"
-            raise InputError(f"This model cannot use exit_layer {asked.exit_layer!r}: {offer}.")
+            raise InputError(
+                f"This model cannot use exit_layer {quoted(asked.exit_layer)}: {offer}."
+            )
         return int(asked.exit_layer)
 
     def _choose_drafters(self, asked: Options) -> list[str | Drafter]:
@@ -204,20 +191,12 @@ class Engine:
                 raise InputError("This model was loaded without a draft model.")
             if drafter not in self.drafters and not isinstance(drafter, Drafter):
                 offer = ", ".join(map(repr, self.drafters))
-                raise InputError(f"{drafter!r} is not a drafter. Use {offer} or a Drafter object.")
+                raise InputError(
+                    f"{quoted(drafter)} is not a drafter. Use {offer} or a Drafter object."
+                )
             if drafter not in chosen:
                 chosen.append(drafter)
         return chosen
-
-    def _fit_context(self, asked: int | None, cache_bytes: float) -> int:
-        trained: int = self.model.checkpoint.config.max_position_embeddings
-        fits = int(min(self.model.kernels.free_memory(), cache_bytes) // self._slot_bytes)
-        if asked is None:
-            return min(trained, int(CACHE_SHARE * fits))
-        if asked > min(trained, fits):
-            limit = f"the model's {trained:,}" if asked > trained else f"the {fits:,} that fit"
-            raise InputError(f"max_context is {asked:,} tokens, which is more than {limit}.")
-        return asked
 
     @contextmanager
     def _lease(

@@ -1,87 +1,119 @@
 """A request's options, checked before any work is done."""
 
+import math
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, Literal
 
-from dssd.drafters.protocol import Drafter
-from dssd.errors import InputError, check_number
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, field_validator
+
+from dssd.errors import InputError, describe_number, quoted
 from dssd.sampling import Sampler
-from dssd.text.prompt import check_unicode
-from dssd.text.reserved import Policy
+from dssd.text.messages import check_unicode
 
 MAX_STOPS, LONGEST_STOP = 256, 1000
+MOST_BITS = 256  # of a whole number, such as a seed
+# The sampling settings that a checkpoint may choose, each with the value that turns it off.
+OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+type Switch = StrictBool | Literal[0, 1] | None
 
 
-@dataclass(frozen=True)
-class Options:
-    max_new_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    prediction: str | None = None
-    exit_layer: int | str = "auto"
-    drafters: str | Sequence[str | Drafter] | None = None
-    compare: bool = False
-    reserved: Policy = "ignore"
-    reuse_cache: bool = True
+def _number(default: float | None, kind: type[float], least: float, most: float = math.inf) -> Any:
+    about, highest = describe_number(kind, least, most), None if most == math.inf else most
+    return Field(default, strict=True, ge=least, le=highest, description=about)
 
-    @staticmethod
-    def names() -> list[str]:
-        return [field.name for field in fields(Options)]
+
+class Options(BaseModel):
+    """A field's description finishes the sentence "It must be ...". `drafters`, `exit_layer` and
+    `reserved` depend on the model, so the engine checks them further."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: int = _number(256, int, least=1)
+    temperature: float = _number(0.0, float, least=0, most=100)
+    top_k: int | None = _number(None, int, least=0)
+    top_p: float | None = _number(None, float, least=0, most=1)
+    min_p: float | None = _number(None, float, least=0, most=1)
+    repetition_penalty: float | None = _number(None, float, least=0.01, most=100)
+    seed: int | None = _number(None, int, least=0)
+    stop: list[Any] = Field(
+        default=[],
+        max_length=MAX_STOPS,
+        description=f"a string, or up to {MAX_STOPS}, each of 1 to {LONGEST_STOP:,} characters",
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = Field(None, description="a mapping by name")
+    prediction: Any = Field(None, description="text")
+    exit_layer: Any = "auto"
+    drafters: Any = None
+    compare: Switch = Field(False, description="True or False")
+    reserved: Any = "ignore"
+    reuse_cache: Switch = Field(True, description="True or False")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_built_in_number(cls, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, int) and value.bit_length() > MOST_BITS:
+            raise ValueError(f"{quoted(value)}, as the limit is {MOST_BITS}")
+        return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
+
+    # pydantic's own strings cannot hold broken Unicode, which deserves a message of its own.
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_strings(cls, value: Any) -> list[str]:
+        stops = as_list(value)
+        if not all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops):
+            raise ValueError(quoted(value))
+        return stops
+
+    @field_validator("prediction")
+    @classmethod
+    def _as_text(cls, value: Any) -> str | None:
+        if not isinstance(value, str | None):
+            raise ValueError(quoted(value))
+        return value
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
-        known = Options.names()
+        known = Options.model_fields
         for name in given:
             if name not in known:
-                raise InputError(f"There is no option {name!r}. There are: {', '.join(known)}.")
-        options = Options(**given)
-        check_number("max_new_tokens", options.max_new_tokens, int, least=1)
-        if not all(isinstance(stop, str) and stop for stop in options.stops):
-            raise InputError(f"stop must hold strings that are not empty, not {options.stop!r}.")
-        check_unicode("stop string", "".join(options.stops))
-        if len(options.stops) > MAX_STOPS or any(len(s) > LONGEST_STOP for s in options.stops):
-            raise InputError(
-                f"stop takes up to {MAX_STOPS} strings of {LONGEST_STOP:,} characters."
-            )
-        for name in ("compare", "reuse_cache"):
-            if vars(options)[name] not in (True, False, None):
-                raise InputError(f"{name} must be True or False, not {vars(options)[name]!r}.")
-        if not isinstance(options.chat_template_kwargs, Mapping | None):
-            raise InputError("chat_template_kwargs must be a mapping.")
-        if not isinstance(options.prediction, str | None):
-            raise InputError(f"prediction must be text, not {type(options.prediction).__name__}.")
+                offer = ", ".join(known)
+                raise InputError(f"There is no option {quoted(name)}. There are: {offer}.")
+        try:
+            options = Options(**given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name = str(fault["loc"][0])
+            wanted = known[name].description or "something else"
+            found = fault.get("ctx", {}).get("error") or quoted(given[name])
+            raise InputError(f"{name} must be {wanted}, not {found}.") from None
+        check_unicode("stop string", "".join(options.stop))
         return options
 
-    @property
-    def stops(self) -> list[str]:
-        return as_list(self.stop)
+    @staticmethod
+    def of_checkpoint(settings: Mapping[str, Any], file: str) -> "Options":
+        """The sampling settings in a checkpoint's file, where a negative top_k means none."""
+        chosen = {name: settings.get(name) for name in OFF}
+        if isinstance(chosen["top_k"], int):
+            chosen["top_k"] = max(chosen["top_k"], 0)
+        try:
+            return Options.parse(chosen)
+        except InputError as error:
+            raise InputError(f"In {file}, {error}") from error
 
-    def sampler(self, checkpoint_settings: Mapping[str, Any]) -> Sampler:
-        """What is unset comes from the checkpoint's generation settings, and is otherwise off."""
-
-        def setting(name: str, off: float) -> Any:
-            choices = getattr(self, name), checkpoint_settings.get(name), off
-            return next(choice for choice in choices if choice is not None)
-
-        top_k, top_p, penalty = (
-            setting("top_k", 0),
-            setting("top_p", 1),
-            setting("repetition_penalty", 1),
-        )
+    def sampler(self, defaults: "Options") -> Sampler:
+        """What is unset comes from the checkpoint's `defaults`, and is otherwise off."""
+        layers = OFF, vars(defaults), vars(self)
+        chosen: dict[str, Any] = {
+            name: each[name] for each in layers for name in OFF if each[name] is not None
+        }
         seed = secrets.randbelow(2**31) if self.seed is None else self.seed
-        check_number("temperature", self.temperature, float, least=0, most=100)
-        check_number("top_k", top_k, int, least=0)
-        check_number("top_p", top_p, float, least=0, most=1)
-        check_number("repetition_penalty", penalty, float, least=0.01, most=100)
-        check_number("seed", seed, int, least=0)
-        return Sampler(float(self.temperature), int(top_k), float(top_p), float(penalty), int(seed))
+        return Sampler(self.temperature, seed=seed, **chosen)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -21,6 +22,7 @@ from dssd.files import home, write_atomically
 from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.head import Head, HeadShape
+from dssd.model.tokenizer import extends, vocabulary_hash
 from dssd.phrases import Phrases
 
 FORMAT = 2
@@ -55,6 +57,7 @@ class Pack:
     judge: Judge | None = None
     draft_model: str | None = None
     user_prompts: tuple[str, ...] = ()  # hashes of those that its text derives from
+    private: bool = False  # its drafts may quote a user's prompts
 
     def save(self, folder: Path) -> None:
         tensors = {"frequent": self.frequent.int()}
@@ -78,7 +81,7 @@ class Pack:
             "judge": self.judge and self.judge.kinds,
             "draft_model": self.draft_model,
             "recipe": self.recipe,
-            "private": bool(self.user_prompts),
+            "private": self.private,
             "user_prompts": self.user_prompts,
         }
         # The manifest goes last and names its tensors, so an older pack stays whole until then.
@@ -147,6 +150,7 @@ def _parse(
         judge,
         manifest["draft_model"],
         tuple(manifest["user_prompts"]),
+        bool(manifest.get("private") or manifest["user_prompts"]),
     )
 
 
@@ -172,16 +176,21 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "hidden_size": config.hidden_size,
         "layers": config.num_hidden_layers,
         "vocabulary_size": config.vocab_size,
-        "tokenizer": checkpoint.tokenizer_hash,
+        "tokenizer": vocabulary_hash(checkpoint.tokenizer),
     }
 
 
 def misfit(pack: Pack, checkpoint: Checkpoint) -> str | None:
     """Why the pack cannot serve this model, if it cannot."""
-    for key, value in describe(checkpoint).items():
-        if key not in ("name", "fingerprint") and pack.model.get(key) != value:
-            return f"its {key} is {pack.model.get(key)}, not {value}"
-    return None
+    theirs, ours = pack.model, describe(checkpoint)
+    largest = max(int(pack.frequent.max()), int(pack.phrases.ids.max()) if pack.phrases else 0)
+    fits = {key: theirs.get(key) == ours[key] for key in ("hidden_size", "layers")}
+    # A fine-tune may have added tokens, which the head then scores once the text has them.
+    fits["vocabulary_size"] = largest < ours["vocabulary_size"]
+    size, hashed = theirs.get("vocabulary_size", 0), theirs.get("tokenizer", "")
+    fits["tokenizer"] = extends(checkpoint.tokenizer, hashed, size)
+    wrong = next((key for key, fit in fits.items() if not fit), None)
+    return wrong and f"its {wrong} is {theirs.get(wrong)}, not {ours[wrong]}"
 
 
 def user_folder(checkpoint: Checkpoint) -> Path:
@@ -196,13 +205,24 @@ def shipped_packs(key: str, value: str) -> Iterator[Pack]:
             yield Pack.load(manifest.parent)
 
 
-def find_pack(checkpoint: Checkpoint, named: str | os.PathLike[str] | None = None) -> Pack | None:
-    """The named pack; or else the user's own for exactly this model, or a shipped one."""
+def find_pack(
+    checkpoint: Checkpoint, named: str | os.PathLike[str] | None = None, public: bool = False
+) -> Pack | None:
+    """The named pack; or else the user's own for exactly this model, or a shipped one.
+
+    For `public` use, a private pack has to be named.
+    """
     if named is not None:
         pack = Pack.load(Path(named).expanduser())
         if cause := misfit(pack, checkpoint):
             raise InputError(f"The pack in {named} does not fit {checkpoint.name}: {cause}.")
         return pack
-    if (user_folder(checkpoint) / MANIFEST).is_file():
-        return Pack.load(user_folder(checkpoint))
+    if ((folder := user_folder(checkpoint)) / MANIFEST).is_file():
+        pack = Pack.load(folder)
+        if not (public and pack.private):
+            return pack
+        logging.getLogger("dssd").warning(
+            f"The pack in {folder} holds text from your prompts, so it is not served. "
+            "To serve it, pass that folder as --pack."
+        )
     return next(shipped_packs("fingerprint", checkpoint.fingerprint), None)

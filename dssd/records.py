@@ -1,6 +1,6 @@
 """The parts of a run's record. docs/formats.md describes them as they are saved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 Piece = tuple[str, str]  # text, source
@@ -51,7 +51,7 @@ class Setup:
     clock_mhz: int | None = None
     drafters: tuple[str, ...] = ()  # all that the engine has
     draft_model: str | None = None
-    pass_seconds: tuple[float, ...] = ()  # for 1 row, 2 rows and so on, as measured at loading
+    pass_seconds: tuple[float, ...] = ()  # for 1 row, 2 rows and so on, as the engine knew them
     notice: str | None = None  # why slower kernels stood in
 
 
@@ -67,16 +67,24 @@ class Round:
     tree: tuple[Guess, ...] = ()
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
-    usual_seconds: float = 0.0  # what such a pass took when the engine was loaded
+    usual_seconds: float = 0.0  # what such a pass had taken before this request
     texts: tuple[str, ...] = ()  # of each id
     places: tuple[int, ...] = ()  # for each piece, its first token's index in the run's ids
     candidates: tuple[tuple[Candidate, ...], ...] = ()  # the head's, for each id; none if unasked
     drafter_seconds: tuple[tuple[str, float], ...] = ()  # by each drafter's first source
+    withheld: tuple[str, ...] = ()  # the sources of the drafts that are left out of `tree`
 
     @property
     def drafted(self) -> tuple[str, ...]:
         """The source of every draft that the pass checked."""
-        return tuple(guess.source for guess in self.tree)
+        return (*(guess.source for guess in self.tree), *self.withheld)
+
+    def without_rejected(self) -> "Round":
+        """With no token that the answer lacks. The counts stay."""
+        path = self.path[1:]
+        kept = (self.tree[row - 1]._replace(parent=depth) for depth, row in enumerate(path))
+        others = (guess.source for row, guess in enumerate(self.tree, 1) if row not in path)
+        return replace(self, tree=tuple(kept), candidates=(), withheld=tuple(others))
 
     @property
     def path(self) -> list[int]:

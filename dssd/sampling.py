@@ -11,14 +11,18 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from dssd.compiling import cached_jit
+from dssd.errors import InputError
+
+NOT_FINITE = "The model's logits are not finite numbers, so its weights or settings are damaged."
 
 Keys = tuple[int, int]  # what the noise at one position is hashed with
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def _hash(keys: Keys, token: int) -> int:
     """Two rounds of MurmurHash3's finaliser."""
     for key in keys:
@@ -29,12 +33,12 @@ def _hash(keys: Keys, token: int) -> int:
     return token
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def noise(keys: Keys, token: int) -> float:
     return -math.log(-math.log((_hash(keys, token) + 0.5) / 2**32))
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def _noisiest(logits: NDArray[np.float32], floor: float, temperature: float, keys: Keys) -> int:
     """The argmax of score and noise, among the logits from `floor` up."""
     choice = int(logits.argmax())
@@ -58,6 +62,7 @@ class Sampler:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
 
     def pick(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """The token that follows `history`. logits: [vocabulary], left unchanged."""
@@ -69,8 +74,11 @@ class Sampler:
             )
             old = logits[seen]
             logits[seen] = np.where(old < 0, old * penalty, old / penalty)
+        best = int(logits.argmax())  # or the first NaN
+        if not math.isfinite(logits[best]):
+            raise InputError(NOT_FINITE)
         if self.temperature == 0:
-            return int(logits.argmax())
+            return best
         keys = self.keys(len(history))
         return int(_noisiest(logits, self._floor(logits), float(self.temperature), keys))
 
@@ -78,8 +86,13 @@ class Sampler:
         digest = hashlib.blake2b(f"{self.seed} {position}".encode(), digest_size=8).digest()
         return struct.unpack("<II", digest)
 
+    @property
+    def reach(self) -> float:
+        """How far below the best logit min-p keeps a token."""
+        return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
+
     def _floor(self, logits: NDArray[np.float32]) -> float:
-        """The lowest logit that top-k and top-p keep."""
+        """The lowest logit that top-k, top-p and min-p keep."""
         floor = -math.inf
         if 0 < self.top_k < len(logits):
             floor = float(np.partition(logits, -self.top_k)[-self.top_k])
@@ -94,4 +107,4 @@ class Sampler:
             heavy = heavy[np.argsort(kept[heavy])[::-1]]
             last = np.searchsorted(weights[heavy].cumsum(dtype=np.float64), self.top_p * total)
             floor = float(kept[heavy[min(int(last), len(heavy) - 1)]])
-        return floor
+        return max(floor, float(logits.max()) - self.reach) if self.min_p else floor

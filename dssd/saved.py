@@ -103,7 +103,7 @@ def _is_sound(round_: Round, tokens: int) -> bool:
     parts = round_.draft_seconds, round_.verify_seconds, *dict(round_.drafter_seconds).values()
     return (
         0 < len(round_.ids) == len(round_.sources) == len(round_.texts) <= len(round_.tree) + 1
-        and len(round_.tree) < MOST_ROWS
+        and len(round_.drafted) < MOST_ROWS
         and len(round_.places) == len(round_.pieces)
         and all(0 <= place < tokens for place in round_.places)
         and all(0 <= guess.parent <= row for row, guess in enumerate(round_.tree))

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from dssd.decode import Outcome, first_round, next_round
-from dssd.drafters.costs import PassCosts
+from dssd.drafters.costs import CostTracker
 from dssd.drafters.panel import Panel
 from dssd.drafters.planner import Planner
 from dssd.generation import FinishReason, Generation
@@ -31,6 +31,8 @@ class Request:
     exit_layer: int | None
     inputs: Inputs
     setup: Setup
+    continues: bool  # the answer goes on with the prompt's last text
+    private: bool  # drafts may quote a private text, so only the accepted ones are recorded
 
 
 DESCRIPTIONS = ("possible_sources", "exit_layer", "inputs", "setup")  # that a record takes over
@@ -41,7 +43,9 @@ Lease = Callable[[], AbstractContextManager[tuple[Runner, Planner]]]
 class Stream:
     """An iterator of rounds. With `compare`, the plain run's follow, marked `plain`."""
 
-    def __init__(self, request: Request, lease: Lease, costs: PassCosts, speller: Speller) -> None:
+    def __init__(
+        self, request: Request, lease: Lease, costs: CostTracker, speller: Speller
+    ) -> None:
         self.request, self._runs = request, _Runs(request, costs, speller)
         # The rounds, with a None after each chunk of a prefill.
         self.steps = self._runs.steps(lease)
@@ -75,7 +79,7 @@ class _Runs:
     """The work behind a stream. Were it the stream's own, its generator would make a cycle, and a
     dropped stream would keep its cache until the next garbage collection."""
 
-    def __init__(self, request: Request, costs: PassCosts, speller: Speller) -> None:
+    def __init__(self, request: Request, costs: CostTracker, speller: Speller) -> None:
         self._request, self._costs, self._spell = request, costs, speller.token
         self.cancelled, self.prefilled = threading.Event(), 0.0
         self.generation: Generation | None = None
@@ -83,6 +87,8 @@ class _Runs:
     def steps(self, lease: Lease) -> Generator[Round | None, None, None]:
         with lease() as (runner, planner):
             reused = len(runner.cached)
+            # Both runs are held to the same costs, which shows whether the machine's speed changed.
+            self._usual = self._costs.at(len(self._request.prompt_ids))
             yield from self._run(runner, planner, plain=False)
             if self._request.compare and not self.cancelled.is_set():
                 del runner.cached[reused:]
@@ -93,8 +99,13 @@ class _Runs:
         """Returns the seconds that it took."""
         prompt, end, seconds = self._request.prompt_ids, 0, 0.0
         while end < len(prompt) and not self.cancelled.is_set():
-            start, end = time.perf_counter(), end + self._costs.chunk_rows(end)
+            start, end = time.perf_counter(), end + self._usual.chunk_rows(end)
+            cached = len(runner.cached)
             runner.read_to(prompt[:end])
+            runner.model.kernels.synchronize()
+            self._costs.note_prefill(
+                len(runner.cached) - cached, cached, time.perf_counter() - start
+            )
             panel.read_to(prompt[:end])
             runner.model.kernels.synchronize()
             self.prefilled = min(1.0, end / len(prompt))
@@ -107,7 +118,8 @@ class _Runs:
         prefill_seconds = yield from self._prefill(runner, planner.panel)
 
         checkpoint, sampler = runner.model.checkpoint, request.sampler
-        transcript = Transcript(checkpoint.tokenizer, checkpoint.end_ids, request.stops)
+        before = request.prompt_ids if request.continues else ()
+        transcript = Transcript(checkpoint.tokenizer, checkpoint.end_ids, request.stops, before)
         text, sources, rounds = list(request.prompt_ids), list[str](), list[Round]()
         wanted = len(text) + request.max_new_tokens
         end = min(wanted, request.context)
@@ -138,9 +150,10 @@ class _Runs:
                 drafter_seconds=planner.panel.spending(),
                 draft_seconds=outcome.draft_seconds,
                 verify_seconds=outcome.verify_seconds,
-                usual_seconds=self._costs.seconds(len(outcome.tree.nodes), len(text)),
+                usual_seconds=self._usual.seconds(len(outcome.tree.nodes), len(text)),
                 seconds=time.perf_counter() - start,
             )
+            round_ = round_.without_rejected() if request.private else round_
             rounds.append(round_)
             if reason:
                 self._record(runner, rounds, reason, reused)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich import progress as bars
 from rich.console import Console
@@ -52,7 +52,8 @@ def progress_bars(keep: bool) -> Iterator[Progress]:
             display.update(tasks[stage], completed=fraction)
             if keep and console.quiet and (stage, int(10 * fraction)) not in logged:
                 logged.add((stage, int(10 * fraction)))
-                print(f"{stage}: {fraction:.0%}", file=sys.stderr, flush=True)
+                with suppress(OSError):  # the work is worth more than its log
+                    print(f"{stage}: {fraction:.0%}", file=sys.stderr, flush=True)
 
         yield report
 

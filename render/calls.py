@@ -22,6 +22,10 @@ def open_saved(in_base64: Any) -> Answer:
     return _or_error(lambda: view(from_json(base64.b64decode(str(in_base64))), recorded=True))
 
 
+def open_kept(saved: Any) -> Answer:
+    return _or_error(lambda: view(from_json(str(saved).encode())))
+
+
 def export(saved: Any) -> Answer:
     return _or_error(lambda: {"html": run_html(from_json(str(saved).encode()))})
 

@@ -42,5 +42,5 @@ class Size:
 def chosen_sizes(run: Generation) -> list[Size]:
     times = defaultdict(list)
     for round_ in run.rounds[1:]:
-        times[1 + len(round_.tree)].append(round_.verify_seconds)
+        times[1 + len(round_.drafted)].append(round_.verify_seconds)
     return [Size(rows, len(each), statistics.median(each)) for rows, each in sorted(times.items())]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from dssd.serving.job import Job
 from dssd.serving.worker import Worker
 from render.markup import fill, legend_html, tokens_html
-from render.views import view
+from render.views import record, view
 
 if TYPE_CHECKING:
     from dssd.stream import Request
@@ -60,10 +60,11 @@ class ModelFeed(Feed):
 class RunFeed(Feed):
     """A run as it is written, and then all that the viewer shows of it."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, follows: bool) -> None:
+        """`follows` says that it continues the conversation on show."""
         super().__init__(worker)
-        self._shown = 0  # rounds
-        self._write("begin")
+        self._shown, self._answered = 0, False  # rounds, and whether the browser has their record
+        self._write("begin", follows)
         self._set("answer", tokens_html((), cursor=True))
 
     def lines(self, job: Job) -> str:
@@ -73,7 +74,13 @@ class RunFeed(Feed):
             self._waiting(job, offer=True)
         return self._lines
 
+    def refusal(self, cause: str) -> str:
+        self._write("refuse", fill("page", "error", cause, "ZeroGPU" in cause))
+        return self._lines
+
     def last_lines(self, job: Job) -> str:
+        if job.error and not job.request:
+            return self.refusal(job.error)
         generation = job.generation  # read first, so that all of its rounds are shown
         self.lines(job)
         self._write("end", "answer")
@@ -102,9 +109,12 @@ class RunFeed(Feed):
                 "race" if plain else "answer",
                 fill("text", "rounds", rounds),
             )
-        answered = bool(job.generation)
+        answered = bool(generation := job.generation)
         if job.over or (answered and not request.compare):
             return
+        if generation and not self._answered:  # so that it outlives a comparison that is cut short
+            self._answered = True
+            self._write("answered", record(generation))
         if job.prefilled < 1:
             self._status(f"Reading the prompt{' again' * answered}", job.prefilled)
         else:

@@ -21,6 +21,12 @@ def label(inputs: Inputs) -> str:
     return words if len(words) <= LABEL else f"{words[: LABEL - 1]}…"
 
 
+def record(run: Generation) -> dict[str, Any]:
+    """What the browser keeps of a run: the saved run, and its line in the list of runs."""
+    brief = fill("compare", "brief", run)
+    return {"label": label(run.inputs), "brief": brief, "saved": to_json(run)}
+
+
 def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
     """The HTML of each of the viewer's slots, and the saved run, which the inspector reads."""
     slots = {
@@ -34,8 +40,7 @@ def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
         "analysis": fill("analysis", "analysis", run) if run.ar else "",
         "race": player_html(run) if run.ar else "",
     }
-    brief = fill("compare", "brief", run)
-    return {"label": label(run.inputs), "brief": brief, "slots": slots, "saved": to_json(run)}
+    return {**record(run), "slots": slots}
 
 
 def run_html(run: Generation) -> str:

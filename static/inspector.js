@@ -87,13 +87,14 @@ export class Inspector {
     const record = recordOf(this.run);
     this.number = record.rounds.findLastIndex(({ first }) => first <= at);
     const round = record.rounds[this.number];
+    const withheld = round.withheld?.length ?? 0;
     const kept = round.sources.filter((source) => source !== "model").length;
     this.find(".round-body").hidden = this.find(".close").hidden = false;
     this.find(".round-name").textContent = this.number
       ? `Round ${this.number} of ${record.rounds.length - 1}`
       : "Prefill";
     this.find(".round-facts").textContent = this.number
-      ? `${count(round.tree.length, "draft")}, ${kept} kept. Drafting ${time(round.draft_seconds)}, verifying ${time(round.verify_seconds)}.`
+      ? `${count(round.tree.length + withheld, "draft")}, ${kept} kept.${withheld ? " The pack is private, so the others are not shown." : ""} Drafting ${time(round.draft_seconds)}, verifying ${time(round.verify_seconds)}.`
       : `Reading the prompt gave the first token, in ${time(round.seconds)}.`;
 
     this.unmark();

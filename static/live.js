@@ -10,14 +10,26 @@ export class Live {
     viewer.find(".show-live").addEventListener("click", () => viewer.show(this.run));
   }
 
-  begin() {
-    if (this.run && !this.run.saved) this.viewer.runs.remove(this.run);
+  /** `follows` says that the request continues the conversation on show. */
+  begin(follows) {
+    this.follows = follows ? this.viewer.current : null;
+    this.abandon();
     this.run = { label: "Latest request", slots: {}, elements: {}, running: true };
     this.viewer.runs.add(this.run);
     this.viewer.show(this.run);
     // On a narrow screen the answer is below the form, where a new run would go unseen.
     const panel = this.slot("answer").closest(".panel");
     if (panel.getBoundingClientRect().top > innerHeight - 200) panel.scrollIntoView();
+  }
+
+  /** Of the last request, only a finished answer stays. */
+  abandon() {
+    const { run } = this;
+    if (!run || run.saved) return;
+    if (!run.answered) return this.viewer.runs.remove(run);
+    // The viewer asks the server for its slots, when it is next chosen.
+    Object.assign(run, run.answered, { running: false, slots: null, answered: null });
+    this.viewer.runs.complete(run);
   }
 
   /** The wait is over, so the run is shown to a visitor who looked at another meanwhile. */
@@ -56,15 +68,44 @@ export class Live {
     this.slot(name).querySelector(".cursor")?.remove();
   }
 
+  /** The answer is finished, and its comparison is still to come. */
+  answered(record) {
+    const { run, viewer } = this;
+    run.answered = record;
+    viewer.runs.keep(run, record);
+    viewer.offerFollowUp();
+  }
+
   finish(view) {
     const { run, viewer } = this;
     const shown = viewer.current === run;
     run.running = false;
     this.slot("race").replaceChildren();
     if (!view) return;
-    Object.assign(run, view);
+    Object.assign(run, view, { answered: null });
     viewer.runs.complete(run);
+    viewer.runs.keep(run);
     if (shown) viewer.show(run, ["asked", "answer", "legend"]);
     else this.meanwhile.firstElementChild.textContent = "Finished.";
+  }
+
+  /** A follow-up that is refused goes back to its conversation, so that it can be tried again. */
+  async refuse(html) {
+    const { follows, viewer } = this;
+    this.end("answer");
+    this.finish(null);
+    this.set("status", html);
+    if (!follows || viewer.current !== this.run) return;
+    await viewer.choose(follows.key);
+    if (viewer.current !== follows) return;
+    viewer.runs.remove(this.run);
+    viewer.find("[data-slot=status]").innerHTML = html;
+  }
+
+  interrupted() {
+    const { run } = this;
+    if (!run?.running) return;
+    for (const name of ["answer", "race"]) this.end(name);
+    this.set("status", this.viewer.find("template.interrupted").innerHTML);
   }
 }

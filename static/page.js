@@ -1,7 +1,8 @@
-// Connects Gradio's two HTML components to their feeds.
+// Connects Gradio's components to their feeds, and its form to the browser's storage.
 
 import { follow } from "./feed.js";
 import { Live } from "./live.js";
+import { readForm, writeForm } from "./storage.js";
 import { Viewer } from "./viewer.js";
 
 export function modelLine(element) {
@@ -14,7 +15,33 @@ export function modelLine(element) {
 
 export function results(server) {
   const root = document.querySelector(".results");
-  root.viewer = new Viewer(root, server);
-  root.viewer.choose("recorded 0");
-  return follow(new Live(root.viewer));
+  const viewer = (root.viewer = new Viewer(root, server));
+  root.live = new Live(viewer);
+  viewer.offerFollowUp();
+  viewer.runs.restore().then(async (newest) => {
+    if (newest && !viewer.wanted) await viewer.choose(newest.key);
+    if (!viewer.current) viewer.choose("recorded 0");
+  });
+  return follow(root.live);
+}
+
+let restored = false; // until then, the form has only its defaults
+
+export function restoreForm(fields) {
+  const unchanged = { __type__: "update" };
+  restored = true;
+  try {
+    return readForm(fields).map((value) => (value === undefined ? unchanged : value));
+  } catch {
+    return fields.map(() => unchanged); // the browser allows no storage, as `keepForm` will say
+  }
+}
+
+export function keepForm(fields, values) {
+  try {
+    if (restored) writeForm(fields, values);
+  } catch (error) {
+    const text = `This browser cannot keep the prompt and settings past a reload: ${error.message}`;
+    document.querySelector(".results").viewer.warn(text);
+  }
 }

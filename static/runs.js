@@ -1,7 +1,10 @@
-// This visitor's runs, which never leave the tab: the selector and the list in Summary.
+// This visitor's runs, which stay in the browser: the selector and the list in Summary.
+
+import { clearAll, keptRuns } from "./storage.js";
 
 export class Runs {
   constructor(viewer) {
+    this.viewer = viewer;
     this.select = viewer.find(".run-select");
     this.list = viewer.find(".run-list ol");
     this.byKey = new Map();
@@ -9,8 +12,44 @@ export class Runs {
     this.select.addEventListener("change", () => viewer.choose(this.select.value));
     this.list.addEventListener("click", ({ target }) => {
       const button = target.closest("button");
-      if (button) viewer.choose(button.value);
+      if (button?.matches(".remove")) this.discard(this.byKey.get(button.value));
+      else if (button) viewer.choose(button.value);
     });
+    viewer.find(".clear").addEventListener("click", async () => {
+      if (!confirm("Delete all your runs, the prompt and the settings from this browser?")) return;
+      await clearAll().catch(() => {}); // then nothing was kept
+      location.reload();
+    });
+  }
+
+  /** List the runs of earlier visits. Resolves to the newest. */
+  async restore() {
+    const runs = await keptRuns.list().catch(() => []);
+    for (const run of runs) {
+      run.stored = Promise.resolve(run.id);
+      this.add(run);
+      this.complete(run);
+    }
+    return runs.at(-1);
+  }
+
+  /** Store a run, or its newer record. */
+  keep(run, record = run) {
+    if (!this.viewer.server) return;
+    run.stored = Promise.resolve(run.stored).then((id) =>
+      keptRuns.write(record, id).catch((error) => {
+        run.item?.classList.add("unkept");
+        this.viewer.warn(
+          `This browser cannot keep "${run.name ?? record.label}" past a reload: ${error?.message}. ` +
+            "Save it as a file, and remove older runs.",
+        );
+        return id;
+      }),
+    );
+  }
+
+  async savedForm(run) {
+    return run.saved ?? keptRuns.read(await run.stored).catch(() => {});
   }
 
   add(run) {
@@ -23,26 +62,32 @@ export class Runs {
   remove(run) {
     this.byKey.delete(run.key);
     run.option.remove();
+    run.item?.remove();
+  }
+
+  async discard(run) {
+    this.remove(run);
+    this.viewer.warn("");
+    if (this.viewer.current === run) this.viewer.choose(this.select.options[0].value);
+    const id = await run.stored;
+    if (id) await keptRuns.remove(id);
   }
 
   /** Only a run with a record gets a number. */
   complete(run) {
     run.option.text = run.name = `${++this.completed}. ${run.label}`;
-    const [item, button, name, brief] = ["li", "button", "span", "small"].map((tag) =>
-      document.createElement(tag),
-    );
-    [button.type, button.value] = ["button", run.key];
-    [name.textContent, brief.textContent] = [run.name, run.brief];
-    button.append(name, brief);
-    item.append(button);
-    this.list.prepend(item);
-    run.button = button;
+    const item = this.viewer.find("template.run").content.firstElementChild.cloneNode(true);
+    for (const button of item.children) button.value = run.key;
+    item.querySelector("span").textContent = run.name;
+    item.querySelector("small").textContent = run.brief;
+    item.lastElementChild.ariaLabel = `Remove ${run.name}`;
+    this.list.prepend((run.item = item));
   }
 
   mark(run) {
     this.select.value = run.key;
     this.marked?.removeAttribute("aria-current");
-    this.marked = run.button;
+    this.marked = run.item?.firstElementChild;
     this.marked?.setAttribute("aria-current", "true");
   }
 }

@@ -48,18 +48,29 @@ export class Viewer {
     this.find(".file-problem").textContent = text;
   }
 
+  warn(text) {
+    this.find(".storage-problem").textContent = text;
+  }
+
   async choose(key) {
     this.wanted = key;
-    if (!this.runs.byKey.has(key)) {
+    if (!this.runs.byKey.has(key) && key.startsWith("recorded")) {
       const view = await this.call("recorded", Number(key.split(" ")[1]));
       if (view) this.runs.byKey.set(key, { ...view, key, name: `Recorded: ${view.label}` });
     }
-    if (this.wanted === key && this.runs.byKey.has(key)) this.show(this.runs.byKey.get(key));
+    const run = this.runs.byKey.get(key);
+    if (run && !run.slots) {
+      const saved = await this.runs.savedForm(run);
+      if (saved) Object.assign(run, await this.call("open_kept", saved));
+      else this.complain(`"${run.name}" is no longer in this browser.`);
+    }
+    if (this.wanted === key && run?.slots) this.show(run);
   }
 
   open(view) {
     this.runs.add(view);
     this.runs.complete(view);
+    this.runs.keep(view);
     this.show(view);
   }
 
@@ -67,11 +78,9 @@ export class Viewer {
   show(run, kept = []) {
     const previous = this.current;
     [this.current, this.wanted] = [run, run.key];
-    if (run.saved) this.finished = run;
     if (previous?.running) this.waitingFor = previous;
     if (run.running || run === this.waitingFor) this.waitingFor = null;
-    if (previous?.saved && previous !== run && previous !== this.waitingFor)
-      delete previous.elements;
+    if (previous?.saved && previous !== run) delete previous.elements;
     for (const slot of this.root.querySelectorAll("[data-slot]")) {
       const name = slot.dataset.slot;
       if (kept.includes(name)) continue;
@@ -86,6 +95,7 @@ export class Viewer {
     this.addTooltips(this.root, this.find("[data-slot=legend]"));
     this.find(".meanwhile").hidden = !this.waitingFor;
     for (const button of this.root.querySelectorAll(".needs-run")) button.disabled = !run.saved;
+    this.offerFollowUp();
     this.runs.mark(run);
     if (!run.running) this.tabs.offer("Analysis", Boolean(run.slots.analysis));
     this.inspector.load(run);
@@ -106,10 +116,14 @@ export class Viewer {
     }
   }
 
-  /** The messages of the last finished run on show, with its answer, for a follow-up. */
+  offerFollowUp() {
+    const button = document.querySelector("#follow-up");
+    if (button) button.disabled = !(this.current?.saved ?? this.current?.answered);
+  }
+
+  /** The messages of the run on show, with its answer, for a follow-up. */
   conversation() {
-    if (!this.finished) return [];
-    const { inputs, rounds } = recordOf(this.finished);
+    const { inputs, rounds } = recordOf(this.current.answered ?? this.current);
     const answer = rounds.flatMap((round) => round.pieces.map(([text]) => text)).join("");
     return [...inputs.messages, ["assistant", answer]].map(([role, content]) => ({
       role,

@@ -4,10 +4,9 @@ import pytest
 from hypothesis import settings
 
 from dssd import Engine
-from dssd.drafters.costs import PassCosts
 from dssd.training.train import train
 from examples import word_level_model
-from tests.tiny import save_model
+from tests.tiny import FixedCosts, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,7 +24,7 @@ def load():
 
     def load(folder, **options):
         engine = Engine.load(folder, **{"device": "cpu", **options})
-        engine.costs = PassCosts(dict.fromkeys(engine.costs.empty, 1.0), 0.0)
+        engine.costs = FixedCosts(dict.fromkeys(engine.model.kernels.tree_sizes, 1.0))
         return engine
 
     return load

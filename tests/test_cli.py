@@ -1,7 +1,11 @@
 import io
+import os
+import resource
+import socket
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -74,3 +78,45 @@ def test_the_version_is_the_installed_one(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"dssd {metadata.version('dssd')}\n"
+
+
+def dssd(*arguments, **options):
+    command = [sys.executable, "-m", "dssd", *map(str, arguments)]
+    return subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False, **options)
+
+
+def test_files_are_written_after_the_reader_has_left(folder, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = dssd("generate", "hi", "-m", folder, "--html", tmp_path / "run.html", stdout=writer)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, "")
+    assert "stat-ok" in (tmp_path / "run.html").read_text("utf-8").rpartition("new Viewer")[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_one_line_and_the_run_is_still_saved(folder, tmp_path):
+    with Path("/dev/full").open("w") as full:
+        done = dssd("generate", "hi", "-m", folder, "--save", tmp_path / "run.json", stdout=full)
+    assert (done.returncode, done.stderr) == (2, "dssd: Cannot write: No space left on device.\n")
+    assert open_run(tmp_path / "run.json").ids
+
+
+def test_a_limit_on_file_sizes_is_found_before_training(folder, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    done = dssd("train", folder, "--out", tmp_path, preexec_fn=limit)
+    assert (done.returncode, done.stderr) == (
+        2,
+        f"dssd: Cannot write to {tmp_path}: File too large.\n",
+    )
+
+
+def test_a_port_in_use_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = dssd("demo", "--port", port := taken.getsockname()[1])
+    assert done.returncode == 2
+    assert (
+        done.stderr == f"dssd: The demo cannot listen on port {port}. Choose another with --port.\n"
+    )

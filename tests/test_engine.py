@@ -1,6 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from dssd import Engine, InputError
 from dssd.model.runner import Runner
+from dssd.options import Options
 from tests.tiny import FAMILIES, Scripted, in_transformers, save_model
 
 PROMPT = "the cat sat on a mat and the cat ran"
@@ -27,6 +29,7 @@ def answer(engine):
             "temperature": st.floats(0, 1.5),
             "top_k": st.integers(0, 9),
             "top_p": st.floats(0, 1),
+            "min_p": st.floats(0, 1),
             "repetition_penalty": st.floats(0.5, 1.5),
             "exit_layer": st.sampled_from([0, 1]),
             "prediction": st.text(max_size=30),
@@ -313,3 +316,16 @@ def test_a_sliding_window_with_many_rejections_equals_transformers(load, tmp_pat
 def test_a_huge_prompt_is_refused_before_it_is_tokenized(engine):
     with pytest.raises(InputError, match="9,000,000 characters, and the limit is 500,000"):
         engine.stream("ab " * 3_000_000)
+
+
+@pytest.mark.parametrize("name", [n for n in Options.model_fields if n != "prediction"])
+@pytest.mark.parametrize("huge", ["x" * 4_000_000, ["x" * 2000] * 2000, 10**5000], ids=type)
+def test_an_error_about_a_huge_option_is_short(engine, name, huge):
+    with pytest.raises(InputError, match=name.removesuffix("s")) as caught:
+        engine.stream(PROMPT, **{name: huge})
+    assert len(str(caught.value)) < 400
+
+
+def test_numpys_numbers_are_options_too(engine):
+    options = {"max_new_tokens": np.int64(3), "temperature": np.float32(0.5), "seed": np.uint8(1)}
+    assert len(engine.generate(PROMPT, **options).ids) == 3

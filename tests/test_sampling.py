@@ -4,7 +4,12 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from dssd.sampling import Sampler
 
@@ -55,3 +60,10 @@ def test_top_p_keeps_what_a_full_sort_keeps(top_p):
         assert (
             Sampler(0.7, top_p=top_p)._floor(logits) == ranked[(mass >= top_p * mass[-1]).argmax()]
         )
+
+
+@pytest.mark.parametrize("min_p", [0.01, 0.3, 1.0])
+def test_min_p_keeps_what_transformers_keeps(min_p):
+    for logits in LOGITS:
+        kept = MinPLogitsWarper(min_p)(None, torch.tensor(logits)[None] / 0.7)[0].isfinite()
+        assert (logits >= Sampler(0.7, min_p=min_p)._floor(logits)).tolist() == kept.tolist()

@@ -8,10 +8,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dssd import Draft
+from dssd.drafters.costs import CostTracker, PassCosts
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# With the space after an answer, nothing names an end token, and answers run to their limit.
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{{ ' ' if m.role == 'assistant' }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 FAMILIES = {
@@ -47,7 +50,6 @@ def byte_level_tokenizer():
         tokenizer_object=backend,
         bos_token="<s>",
         add_bos_token=True,
-        eos_token="<|im_end|>",
         chat_template=TEMPLATE,
     )
 
@@ -87,6 +89,18 @@ def save_model(
 
 def in_transformers(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+class FixedCosts(CostTracker):
+    """Seconds by rows that no real pass changes, so that no tree depends on timing."""
+
+    def __init__(self, empty, attention=0.0):
+        super().__init__(PassCosts(empty, attention))
+
+    def at(self, context):
+        return self._measured
+
+    def note(self, rows, context, seconds): ...
 
 
 class Scripted:

@@ -8,7 +8,7 @@ import torch
 
 from dssd.kernels.protocol import Attention, Linear
 from dssd.model.checkpoint import Checkpoint
-from dssd.model.transformer import is_tied, read_embedding, read_layer, read_output
+from dssd.model.transformer import read_embedding, read_layer, read_output
 from dssd.progress import Progress
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -28,7 +28,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quantized: bool) -> None:
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
+    writer.add_context_length(checkpoint.context)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -68,7 +68,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, quantized: bool) -> None:
     add("token_embd.weight", read_embedding(checkpoint).weight)
     output = read_output(checkpoint)
     add("output_norm.weight", output.norm)
-    add("output.weight", None if is_tied(checkpoint) else output.weight)
+    add("output.weight", None if checkpoint.weights.tied else output.weight)
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     hidden, mlp = config.hidden_size, config.intermediate_size
     for index in range(config.num_hidden_layers):

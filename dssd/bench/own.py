@@ -7,10 +7,10 @@ from typing import Any
 from dssd.bench.records import Plan, Turn
 from dssd.drafters.protocol import Draft
 from dssd.engine import Engine
-from dssd.kernels.cpu import usable_cores
+from dssd.kernels.cpu.threads import usable_cores
 from dssd.progress import Progress
 from dssd.sampling import Sampler
-from dssd.text.prompt import Prompt
+from dssd.text.messages import Prompt, with_system
 from dssd.tree import Node
 
 
@@ -31,13 +31,12 @@ class Wrong:
 class Host:
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._engine = Engine.load(plan.model, progress=progress, **plan.loading)
-        self._options = {
-            name: vars(plan)[name] for name in ("max_new_tokens", "temperature", "seed")
-        }
+        names = "max_new_tokens", "temperature", "seed", "chat_template_kwargs"
+        self._options, self._system = {name: vars(plan)[name] for name in names}, plan.system
 
     def describe(self) -> dict[str, Any]:
         engine, device = self._engine, self._engine.model.kernels.device
-        sampler = engine.stream("Hi", **self._options).request.sampler
+        sampler = engine.stream(with_system("Hi", self._system), **self._options).request.sampler
         return {
             "model": engine.model.checkpoint.label,
             "family": engine.model.checkpoint.config.model_type,
@@ -51,6 +50,7 @@ class Host:
             "exit_layer": engine.exit_layer,
             "draft_model": engine.draft_model and engine.draft_model.checkpoint.label,
             "sampling": vars(sampler),
+            "end_ids": sorted(engine.model.checkpoint.end_ids),
         }
 
     def assistant(self) -> str | None:
@@ -61,6 +61,7 @@ class Host:
         return self._engine.pack.user_prompts if self._engine.pack else ()
 
     def encode(self, prompt: Prompt) -> list[int]:
+        prompt = with_system(prompt, self._system)
         return self._engine.stream(prompt, **self._options).request.prompt_ids
 
     def context(self) -> int:
@@ -69,14 +70,11 @@ class Host:
     def address(self) -> str:
         return self._engine.model.checkpoint.address
 
-    def end_ids(self) -> frozenset[int]:
-        return self._engine.model.checkpoint.end_ids
-
     def run(self, prompt: Prompt, ids: list[int], limit: int, settings: Mapping[str, Any]) -> Turn:
         options = {**self._options, "max_new_tokens": limit, "reuse_cache": False, **settings}
         if options.get("drafters") == "wrong":
             options["drafters"] = [Wrong()]
-        run = self._engine.generate(prompt, **options)
+        run = self._engine.generate(with_system(prompt, self._system), **options)
         stats, passes = run.stats, run.rounds[1:]
         return Turn(
             run.ids,

@@ -1,7 +1,7 @@
 """llama.cpp, through llama-cpp-python, as a contender."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import llama_cpp
@@ -16,11 +16,10 @@ class Host:
         self,
         path: str,
         context: int,
-        ends: Collection[int],
         setup: Mapping[str, Any],
         progress: Progress,
     ) -> None:
-        self._path, self._context, self._ends, self._setup = path, context, ends, setup
+        self._path, self._context, self._ends, self._setup = path, context, setup["end_ids"], setup
         self._settings: Mapping[str, Any] | None = None
         self._llama: Any = None
 
@@ -58,7 +57,7 @@ class Host:
             temp=sampling["temperature"],
             top_k=sampling["top_k"],
             top_p=sampling["top_p"],
-            min_p=0,
+            min_p=sampling["min_p"],
             repeat_penalty=sampling["repetition_penalty"],
         ):
             marks.append(time.perf_counter())

@@ -34,8 +34,9 @@ class Host:
         self._model, sampling = self._load(model, setup["device"]), dict(setup["sampling"])
         self._seed = sampling.pop("seed")
         self._options = {"repetition_penalty": sampling["repetition_penalty"], "do_sample": False}
+        self._options["eos_token_id"] = setup["end_ids"] or None
         if sampling["temperature"]:
-            self._options |= sampling | {"do_sample": True}
+            self._options |= sampling | {"do_sample": True, "min_p": sampling["min_p"] or None}
         if assistant:
             self._options["assistant_model"] = self._load(assistant, setup["device"])
 

@@ -15,6 +15,8 @@ class Plan:
     max_new_tokens: int = 128
     temperature: float = 0.0
     seed: int = 0
+    system: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
     peers: bool = False
     ablate: bool = False
     only: Sequence[str] = ()  # patterns for the names of the further contenders

@@ -47,7 +47,7 @@ def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
     with ExitStack() as stack:
         arena = _Arena(plan, stack, progress)
         trained = set(arena.own.call("trained_on"))
-        fresh = [entry for entry in entries if entry.hash not in trained]
+        fresh = [entry for entry in entries if trained.isdisjoint(entry.hashes)]
         if not fresh:
             raise InputError("The pack was trained on all of these prompts. Use others.")
         prompts = [(entry, arena.encode(entry)) for entry in choose_evenly(fresh, plan.count)]
@@ -143,7 +143,7 @@ class _Arena:
         if not path.exists():
             with closing(Remote("gguf_file", (self._plan.model,), self._progress)) as writer:
                 writer.call("write", path, quantized)
-        return self._start("peer_llama", str(path), context, self.own.call("end_ids"), setup)
+        return self._start("peer_llama", str(path), context, setup)
 
 
 def _assistant_for(model: str) -> str | None:

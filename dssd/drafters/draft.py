@@ -11,6 +11,7 @@ from dssd.kernels.layout import TOKEN, chain
 from dssd.kernels.protocol import Floats
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner
+from dssd.model.tokenizer import same_words
 from dssd.model.transformer import Model
 from dssd.tree import Node
 
@@ -19,7 +20,7 @@ CATCH_UP = 4  # this many unread tokens share the root's pass
 
 
 def check_tokenizers(checkpoint: Checkpoint, draft: Checkpoint) -> None:
-    if draft.tokenizer_hash != checkpoint.tokenizer_hash:
+    if not same_words(draft.tokenizer, checkpoint.tokenizer):
         raise InputError(f"{draft.name} cannot draft for {checkpoint.name}: its tokenizer differs.")
 
 
@@ -29,7 +30,7 @@ class DraftNetwork:
 
     def __init__(self, model: Model, context: int, vocabulary: int) -> None:
         """`context` and `vocabulary` are the larger model's. Either may exceed this one's."""
-        self._context = min(context, model.checkpoint.config.max_position_embeddings)
+        self._context = min(context, model.checkpoint.context)
         self._runner, self._vocabulary = Runner(model, self._context), model.vocab
         self.tokens = np.arange(min(vocabulary, model.vocab))
         self.start([])

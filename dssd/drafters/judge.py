@@ -6,9 +6,10 @@ finds absurd is usually wrong. No fixed formula knows by how much, so a pack lea
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from dssd.compiling import cached_jit
 
 KINDS = ("copy", "phrase", "head", "draft")
 FEATURES = 4 * len(KINDS) + 6
@@ -21,7 +22,7 @@ NOISE = SEEN + 1  # what sampling will add to its logit; then the temperature
 Evidence = NDArray[np.float64]
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def features(evidence: Evidence) -> NDArray[np.float32]:
     """[tokens, FEATURES], each of about unit size."""
     found = np.empty((evidence.shape[1] - 1, FEATURES), np.float32)
@@ -42,7 +43,7 @@ def features(evidence: Evidence) -> NDArray[np.float32]:
     return found
 
 
-@numba.njit(cache=True, fastmath=True)
+@cached_jit(fastmath=True)
 def _chances(
     inner: NDArray[np.float32], outer: NDArray[np.float32], evidence: Evidence
 ) -> list[float]:

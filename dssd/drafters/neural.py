@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dssd.compiling import cached_jit
 from dssd.drafters.protocol import Draft
 from dssd.kernels.layout import Layout, branches
 from dssd.kernels.protocol import Floats
@@ -61,7 +61,7 @@ class Slots:
         return next((self._paths[start] for start in starts if start in self._paths), ())
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def _likeliest(
     logits: Floats, tokens: NDArray[np.int64], coverage: float, temperature: float, keys: Keys
 ) -> tuple[list[int], list[float]]:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dssd.compiling import cached_jit
 from dssd.drafters.protocol import Draft
 from dssd.phrases import LONGEST, Phrases
 from dssd.sampling import Sampler
@@ -19,7 +19,7 @@ SAMPLES = 64  # of one length's matches, evenly spaced, so that the work is boun
 DOUBT, VARIETY = 0.5, 1.0
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def _first_at_least(
     ids: NDArray[Any], order: NDArray[np.int32], low: int, high: int, back: int, token: int
 ) -> int:
@@ -32,7 +32,7 @@ def _first_at_least(
     return low
 
 
-@numba.njit(cache=True)
+@cached_jit()
 def _followers(
     ids: NDArray[Any], order: NDArray[np.int32], tail: tuple[int, ...]
 ) -> list[tuple[int, float]]:

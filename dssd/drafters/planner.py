@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Collection, Sequence
 from itertools import count
 
-from dssd.drafters.costs import PassCosts, RunningCosts
+from dssd.drafters.costs import CostTracker, RunningCosts
 from dssd.drafters.panel import MEMORY, Account, Panel
 from dssd.drafters.protocol import Drafter
 from dssd.kernels.layout import MAX_PATH
@@ -23,11 +23,11 @@ WAVE_YIELD = 0.35  # tokens that a costly drafter adds at a node where the other
 class Planner:
     """Serves one run. With no drafters, every tree is its root: that is plain decoding."""
 
-    def __init__(self, panel: Panel, costs: PassCosts, pinned: Collection[Drafter] = ()) -> None:
+    def __init__(self, panel: Panel, costs: CostTracker, pinned: Collection[Drafter] = ()) -> None:
         """A `pinned` drafter is there to be studied, so it is asked in every round."""
         self.panel, self.costs, self._pinned = panel, RunningCosts(costs), pinned
         self._costly = [account for account in panel.accounts if account.drafter.costly]
-        self._tokens, self._seconds = 6.0, 4 * costs.seconds(1, 0)  # a first guess at the pace
+        self._tokens, self._seconds = 6.0, 4 * costs.by_rows(0)[0]  # a first guess at the pace
 
     def plan(self, root: Node, prefix: int, max_depth: int) -> Tree:
         if not self.panel.accounts or not max_depth:

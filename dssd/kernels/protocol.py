@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from dssd.kernels.layout import SLOT, Layout
+from dssd.kernels.memory import Memory
 from dssd.sampling import Sampler
 
 type Matrix = Any
@@ -68,6 +69,11 @@ class Attention:
     norms: torch.Tensor | None = None
     eps: float = 1e-6
 
+    @property
+    def bytes_per_slot(self) -> int:
+        """Of one layer's key and value."""
+        return 2 * self.kv_heads * self.head_dim * 4
+
     def window(self, layer: int) -> int:
         return self.windows.get(layer, 2**30)
 
@@ -110,8 +116,8 @@ class Kernels(Protocol):
     notice: str | None  # why these kernels stand in for better ones
     tree_sizes: tuple[int, ...]  # the numbers of rows whose cost is worth measuring
 
-    def free_memory(self) -> int:
-        """Bytes that could still be allocated."""
+    def memory(self) -> Memory:
+        """What this process may have of the device's, and how much of that is free."""
 
     def matrix(self, linear: Linear) -> Matrix:
         """Take a copy, in the weight's own type and whatever order suits the device."""

@@ -10,12 +10,12 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout, path_of
+from dssd.kernels.memory import Memory, host_memory
 from dssd.kernels.protocol import Attention, Floats, Linear, Mover, Ops, Picker, Program
 from dssd.sampling import Sampler
 
@@ -121,13 +121,13 @@ class TorchMemory:
 
     device: torch.device
 
-    def free_memory(self) -> int:
+    def memory(self) -> Memory:
         if self.device.type != "cuda":
-            return int(psutil.virtual_memory().available)
+            return host_memory()
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
         reachable = min(allowed, free + torch.cuda.memory_reserved(self.device))
-        return reachable - torch.cuda.memory_allocated(self.device)
+        return Memory(allowed, reachable - torch.cuda.memory_allocated(self.device))
 
     def cache(
         self, attention: Attention, layers: int, slots: int, sequences: int = 1

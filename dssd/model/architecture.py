@@ -19,7 +19,7 @@ LACKED = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
     **dict.fromkeys(("stop_strings", "token_healing")),
-    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("top_h", "epsilon_cutoff", "eta_cutoff"), 0),
     "typical_p": 1,
 }
 
@@ -66,6 +66,15 @@ def read_attention(name: str, config: Any) -> Attention:
     return Attention(heads, kv_heads, dim, frequencies, amplitude, _windows(name, config))
 
 
+def read_context(config: Any) -> int:
+    """Stretching RoPE by a factor stretches the context, and many configs do not say so again."""
+    rope, stated = config.rope_parameters, int(config.max_position_embeddings)
+    if rope["rope_type"] not in ("yarn", "linear"):
+        return stated
+    original = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int((rope.get("factor") or 1) * original))
+
+
 def _windows(name: str, config: Any) -> dict[int, int]:
     if config.model_type == "llama":
         return {}
@@ -90,9 +99,9 @@ def has_head_norms(config: Any) -> bool:
     return bool(config.model_type == "qwen3")
 
 
-def count_weights(config: Any, attention: Attention) -> int:
+def count_weights(config: Any, attention: Attention, tied: bool) -> int:
     """Of the matrices, beside which the rest is nothing."""
     heads = 2 * (attention.heads + attention.kv_heads) * attention.head_dim
     layers = config.num_hidden_layers * (heads + 3 * config.intermediate_size)
-    words = config.vocab_size * (1 if config.tie_word_embeddings else 2)
+    words = config.vocab_size * (1 if tied else 2)
     return int(config.hidden_size * (layers + words))

@@ -1,6 +1,7 @@
 """Downloads a model's files from the Hugging Face Hub."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,24 +23,39 @@ from dssd.progress import Progress, silent
 SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
 # A cache may hold only what some other program needed, such as the tokenizer.
 SIGNS_OF_A_WHOLE_MODEL = ("config.json", "tokenizer_config.json", "generation_config.json")
+NEEDED = [*SIGNS_OF_A_WHOLE_MODEL, "tokenizer.json", "chat_template.jinja", "adapter_config.json"]
 
 
 def fetch_settings(name: str) -> Path:
     """The folder with all of a model but its weights. If that is cached, no network is used."""
     with _asking_for(name):
+        cached = None
         with suppress(LocalEntryNotFoundError):
-            cached = Path(snapshot_download(name, allow_patterns=SETTINGS, local_files_only=True))
+            cached = Path(snapshot_download(name, allow_patterns=NEEDED, local_files_only=True))
             if all((cached / file).is_file() for file in SIGNS_OF_A_WHOLE_MODEL):
                 return cached
-        return Path(snapshot_download(name, allow_patterns=SETTINGS, tqdm_class=_reporter(silent)))
+        try:
+            bar = _reporter(silent)
+            return Path(snapshot_download(name, allow_patterns=SETTINGS, tqdm_class=bar))
+        except LocalEntryNotFoundError:
+            # With no Hub to ask, a model goes without the files that it can do without.
+            return cached or Path(snapshot_download(name, allow_patterns=NEEDED, tqdm_class=bar))
 
 
-def fetch_weights(name: str, folder: Path, files: list[str], progress: Progress) -> None:
+def fetch_files(name: str, folder: Path, files: list[str], progress: Progress) -> None:
     """Add files to the folder of a model's settings, which is named for their revision."""
-    if not all((folder / file).is_file() for file in files):
+    with _asking_for(name):
         bar = _reporter(progress)
-        with _asking_for(name):
-            snapshot_download(name, revision=folder.name, allow_patterns=files, tqdm_class=bar)
+        snapshot_download(name, revision=folder.name, allow_patterns=files, tqdm_class=bar)
+
+
+def is_missing(name: str, folder: Path, file: str) -> bool:
+    """Whether the cache's list of the model's files has one that is not downloaded."""
+    try:
+        snapshot_download(name, revision=folder.name, allow_patterns=[file], local_files_only=True)
+    except LocalEntryNotFoundError:
+        return True
+    return False
 
 
 @contextmanager
@@ -60,9 +76,10 @@ def _asking_for(name: str) -> Iterator[None]:
         cause = "cannot be reached. Check the network, and that HF_HUB_OFFLINE is unset"
         if isinstance(answer, HfHubHTTPError):
             cause = f"answered {answer.response.status_code}. Check the spelling, or try later"
-        raise InputError(
-            f"{name!r} is no folder and is not downloaded, and the Hub {cause}."
-        ) from error
+        lack = "is no folder and is not downloaded"
+        if missing := re.search(r"are missing \((.*?)\)\.", str(error)):
+            lack = f"is downloaded without {missing[1]}"
+        raise InputError(f"{name!r} {lack}, and the Hub {cause}.") from error
 
 
 def _reporter(progress: Progress) -> Any:

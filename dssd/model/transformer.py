@@ -7,7 +7,6 @@ from functools import reduce
 import numpy as np
 import torch
 
-from dssd.errors import InputError
 from dssd.kernels.protocol import Activations, Attention, Cache, Kernels, Linear, Matrix, Ops
 from dssd.model.architecture import has_bias, has_head_norms
 from dssd.model.checkpoint import Checkpoint
@@ -59,13 +58,13 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer[Linear]:
         def stack(part: str, *rest: int) -> torch.Tensor:
             names = {f"{layer}.{block}.{name}_proj.{part}": size for name, size in outputs.items()}
             return _concatenate(
-                [checkpoint.tensor(name, size, *rest) for name, size in names.items()]
+                [checkpoint.weights.tensor(name, size, *rest) for name, size in names.items()]
             )
 
         return Linear(
             stack("weight", inputs),
             bias=stack("bias") if has_bias(config, next(iter(outputs))) else None,
-            norm=checkpoint.tensor(f"{layer}.{norm}.weight", hidden) if norm else None,
+            norm=checkpoint.weights.tensor(f"{layer}.{norm}.weight", hidden) if norm else None,
             eps=config.rms_norm_eps,
             gated="gate" in outputs,
         )
@@ -84,7 +83,9 @@ def read_head_norms(checkpoint: Checkpoint) -> Attention:
     if not has_head_norms(config):
         return shape
     norms = [
-        checkpoint.tensor(f"model.layers.{layer}.self_attn.{part}_norm.weight", shape.head_dim)
+        checkpoint.weights.tensor(
+            f"model.layers.{layer}.self_attn.{part}_norm.weight", shape.head_dim
+        )
         for layer in range(config.num_hidden_layers)
         for part in "qk"
     ]
@@ -95,37 +96,20 @@ def read_head_norms(checkpoint: Checkpoint) -> Attention:
 
 def read_embedding(checkpoint: Checkpoint) -> Linear:
     shape = checkpoint.config.vocab_size, checkpoint.config.hidden_size
-    return Linear(checkpoint.tensor("model.embed_tokens.weight", *shape))
+    return Linear(checkpoint.weights.tensor("model.embed_tokens.weight", *shape))
 
 
 def read_output(checkpoint: Checkpoint) -> Linear:
     """The final norm and the output matrix."""
     config = checkpoint.config
-    if is_tied(checkpoint):
+    if checkpoint.weights.tied:
         output = read_embedding(checkpoint)
     else:
-        output = Linear(checkpoint.tensor("lm_head.weight", config.vocab_size, config.hidden_size))
-    norm = checkpoint.tensor("model.norm.weight", config.hidden_size)
-    return replace(output, norm=norm, eps=config.rms_norm_eps)
-
-
-def is_tied(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.tie_word_embeddings and "lm_head.weight" not in checkpoint
-
-
-def weight_bytes(checkpoint: Checkpoint, draft: Checkpoint | None) -> int:
-    """A draft model's weights are int8, but for its embedding."""
-    return checkpoint.weight_bytes + (draft.weight_bytes * 3 // 4 if draft else 0)
-
-
-def check_memory(free: float, checkpoint: Checkpoint, draft: Checkpoint | None) -> int:
-    """Returns the bytes that the weights will take."""
-    if (needed := weight_bytes(checkpoint, draft)) > free:
-        names = f"{checkpoint.name} with {draft.name}" if draft else checkpoint.name
-        raise InputError(
-            f"{names} needs {needed / 1e6:,.0f} MB of memory, and {free / 1e6:,.0f} MB is free."
+        output = Linear(
+            checkpoint.weights.tensor("lm_head.weight", config.vocab_size, config.hidden_size)
         )
-    return needed
+    norm = checkpoint.weights.tensor("model.norm.weight", config.hidden_size)
+    return replace(output, norm=norm, eps=config.rms_norm_eps)
 
 
 class Model:
@@ -151,7 +135,7 @@ class Model:
             return kernels.matrix(linear.quantized() if quantized else linear)
 
         self.output = matrix(read_output(checkpoint))
-        tied = is_tied(checkpoint) and not quantized
+        tied = checkpoint.weights.tied and not quantized
         self.embedding = self.output if tied else kernels.matrix(read_embedding(checkpoint))
         self.layers = []
         for index in range(self.depth):
@@ -160,4 +144,4 @@ class Model:
 
     @property
     def bytes_per_slot(self) -> int:
-        return self.depth * 2 * self.attention.kv_heads * self.attention.head_dim * 4
+        return self.depth * self.attention.bytes_per_slot

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dssd.generation import Generation
 from dssd.records import Round
-from dssd.text.prompt import Prompt
+from dssd.text.messages import Prompt
 
 if TYPE_CHECKING:
     from dssd.stream import Request
@@ -26,6 +26,7 @@ class Order:
     options: Mapping[str, Any] = field(default_factory=dict)
     visitor: str | None = None
     fit: bool = False  # leave out the drafters that the model lacks, and take the nearest exit
+    replaces: bool = False  # the visitor's earlier job, where it would otherwise wait for it
 
 
 @dataclass(eq=False)

@@ -2,10 +2,9 @@
 
 import gc
 from collections import OrderedDict
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING
 
-from dssd.errors import InputError
 from dssd.records import Setup
 from dssd.serving.job import Order, Update
 
@@ -19,8 +18,16 @@ SHARE = 0.8  # of the memory that is free at the start, if the operator sets no 
 class Shelf:
     """Only the worker's thread may load and answer. The least recently used engine leaves first."""
 
-    def __init__(self, budget: int | None = None, **loading: Any) -> None:
-        self._budget, self._loading = budget, loading
+    def __init__(
+        self,
+        budget: int | None = None,
+        packs: Mapping[str, str] = {},
+        device: str = "auto",
+        remember_costs: bool = False,
+    ) -> None:
+        """`packs` has the folders that the operator has named, by model."""
+        self._budget, self._packs = budget, packs
+        self._device, self._remember_costs = device, remember_costs
         self.engines: OrderedDict[str, Engine] = OrderedDict()
         self._owners: dict[str, str | None] = {}  # whose text each engine's cache holds
         self.loading: tuple[str, float] | None = None  # the stage and its fraction
@@ -73,29 +80,27 @@ class Shelf:
             # Here, so that the page is up before these are imported.
             from dssd.engine import Engine
             from dssd.kernels import choose_kernels
-            from dssd.model.checkpoint import Checkpoint
+            from dssd.kernels.memory import Memory
+            from dssd.loading import ModelFiles
 
-            self._budget = self._budget or int(SHARE * choose_kernels().free_memory())
-            if self.engines:
-                weights = Checkpoint(model).weight_bytes
-                if weights > self._budget:
-                    raise InputError(
-                        f"{model} needs {weights / 1e6:,.0f} MB of memory, and the budget for "
-                        f"models is {self._budget / 1e6:,.0f} MB."
-                    )
-                self._make_room(2 * weights)  # as much again for its cache and any draft model
-            room = self._budget - self._used()
-            return Engine.load(model, max_memory=room, progress=self._report, **self._loading)
+            kernels = choose_kernels(self._device)
+            total, free = kernels.memory()
+            self._budget = budget = min(self._budget or int(SHARE * free), total)
+            pack = self._packs.get(model)
+            files = ModelFiles.find(
+                model, None, pack, memory=budget, public=True, progress=self._report
+            )
+            # As if it were alone, so that its context does not depend on what was loaded first.
+            context = files.fit_context(None, Memory(budget, budget))
+            while self.engines and self._used() + files.memory(context) > budget:
+                self.engines.popitem(last=False)
+                gc.collect()
+            return Engine(files, kernels, context, self._report, self._remember_costs)
         finally:
             self.loading = None
 
     def _used(self) -> int:
         return sum(engine.memory for engine in self.engines.values())
-
-    def _make_room(self, size: int) -> None:
-        while self.engines and self._used() + size > (self._budget or 0):
-            self.engines.popitem(last=False)
-            gc.collect()
 
     def _report(self, stage: str, fraction: float) -> None:
         self.loading = stage, fraction

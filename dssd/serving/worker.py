@@ -1,21 +1,36 @@
 """Answers one job at a time, on one thread, so that each timed run has the machine to itself."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from itertools import takewhile
+from pathlib import Path
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from dssd.errors import InputError, check_number
 from dssd.records import Setup
 from dssd.serving.job import Job, Order, Update
-from dssd.text.prompt import MAX_CHARACTERS, as_messages, check_size
+from dssd.text.messages import MAX_CHARACTERS, as_messages, check_prompt_size
+from dssd.text.prompt import TEMPLATE_DATA
 
 MAX_WAITING, MAX_NEW_TOKENS = 128, 2048
+
+
+def short_name(model: str) -> str:
+    return Path(model).name or model
+
+
+def _is_harmless(argument: tuple[str, Any]) -> bool:
+    """Anything more could replace the template, or put control tokens into it."""
+    name, value = argument
+    if isinstance(value, str):
+        return name != "chat_template" and bool(re.fullmatch(r"[\w .,:/-]{0,100}", value))
+    return name in TEMPLATE_DATA or isinstance(value, int | float | None)
 
 
 class Host(Protocol):
@@ -40,9 +55,9 @@ class Worker:
         threading.Thread(target=self._work, name="dssd-worker", daemon=True).start()
 
     def claim(self, job: Job) -> Job:
-        """Make it its visitor's one job. Call this in the order that requests came in."""
-        if visitor := job.order.visitor:
-            self.stop(visitor, "A newer request from the same client replaced this one.")
+        """Let it replace its visitor's job. Call this in the order that requests came in."""
+        if job.order.replaces and (visitor := job.order.visitor):
+            self.stop(visitor, "A newer request from the same tab replaced this one.")
             self._latest[visitor] = job
         return job
 
@@ -57,6 +72,15 @@ class Worker:
         except InputError as error:
             job.error, job.done = str(error), True
         return job
+
+    def full_name(self, model: str | None) -> str:
+        """Of the model with this short name, as the page shows it. None is the first."""
+        matches = [name for name in self.models if short_name(name) == model]
+        return (
+            matches[0]
+            if len(matches) == 1 and model not in self.models
+            else model or self.models[0]
+        )
 
     def load(self, model: str) -> None:
         self.submit(Job(Order(model)))
@@ -75,15 +99,17 @@ class Worker:
             raise InputError(f"This server offers only: {', '.join(self.models)}.")
         if order.prompt is None:
             return
-        check_size("prompt", [m["content"] for m in as_messages(order.prompt)], MAX_CHARACTERS)
         if not isinstance(order.options, Mapping):
             raise InputError("options must be a mapping of names to values.")
         length = order.options.get("max_new_tokens", 1)
         check_number("max_new_tokens", length, int, least=1, most=MAX_NEW_TOKENS)
-        # Anything more could replace the template, or put control tokens into it.
-        switches = order.options.get("chat_template_kwargs") or {}
-        if not (isinstance(switches, Mapping) and all(type(x) is bool for x in switches.values())):
-            raise InputError("On a server, chat_template_kwargs may hold only true and false.")
+        arguments = order.options.get("chat_template_kwargs") or {}
+        if not (isinstance(arguments, Mapping) and all(map(_is_harmless, arguments.items()))):
+            raise InputError(
+                "On a server, chat_template_kwargs may hold only true and false, numbers, plain "
+                "words, tools and documents."
+            )
+        check_prompt_size(as_messages(order.prompt), arguments, MAX_CHARACTERS)
         self.host.check(order)
 
     def _admit(self, job: Job) -> None:
@@ -95,19 +121,21 @@ class Worker:
 
     def _work(self) -> None:
         while True:
-            job = self._queue.get()
-            try:
-                if not job.cancelled:
-                    job.context.run(self._run, job)
-            except InputError as error:
-                job.error = str(error)
-            except Exception as error:
-                logging.getLogger("dssd").exception("A request failed")
-                job.error = f"The engine failed with {type(error).__name__}. Its log has the cause."
-            finally:
-                job.done = True
-                self._unfinished.remove(job)
-                job.wake()
+            self._serve(self._queue.get())
+
+    def _serve(self, job: Job) -> None:
+        try:
+            if not job.cancelled:
+                job.context.run(self._run, job)
+        except InputError as error:
+            job.error = str(error)
+        except Exception as error:
+            logging.getLogger("dssd").exception("A request failed")
+            job.error = f"The engine failed with {type(error).__name__}. Its log has the cause."
+        finally:
+            job.done = True
+            self._unfinished.remove(job)
+            job.wake()
 
     def _run(self, job: Job) -> None:
         deadline = 0.0

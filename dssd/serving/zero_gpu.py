@@ -6,16 +6,17 @@ stay on disk for the next.
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 
 import gradio as gr
 import spaces
 
+from dssd import defaults
 from dssd.drafters.kit import drafter_names
 from dssd.errors import InputError
+from dssd.loading import ModelFiles
 from dssd.model.checkpoint import Checkpoint
 from dssd.options import Options
-from dssd.pack import find_pack
 from dssd.records import Setup
 from dssd.serving.job import Order, Update
 from dssd.serving.shelf import Shelf
@@ -28,11 +29,12 @@ PYTHON_SECONDS, PREFILL_ROWS = 0.003, 32  # beside each pass; and the rows that 
 
 
 class ZeroGpu:
-    def __init__(self, budget: int | None, max_seconds: float) -> None:
+    def __init__(self, budget: int | None, packs: Mapping[str, str], max_seconds: float) -> None:
+        self._packs, self._longest_call = packs, defaults.zero_gpu_seconds()
         self.loading: tuple[str, float] | None = None
         self._max_seconds, self._compiled = max_seconds, set[str]()
         self._fetched: dict[str, tuple[Checkpoint, PromptEncoder, Setup]] = {}
-        shelf = Shelf(budget, remember_costs=True)
+        shelf = Shelf(budget, packs, remember_costs=True)
 
         def on_gpu(order: Order) -> "Generator[Update | InputError, None, None]":
             try:
@@ -53,19 +55,28 @@ class ZeroGpu:
         """Of both runs of a comparison, which share one call and so one GPU."""
         assert order.prompt is not None
         (checkpoint, encoder, _), asked = self._fetched[order.model], Options.parse(order.options)
-        asked.sampler(checkpoint.generation_settings)
         ids = encoder.encode(order.prompt, asked.chat_template_kwargs, asked.reserved)
-        passes = (len(ids) / PREFILL_ROWS + asked.max_new_tokens) * (2 if asked.compare else 1)
-        running = passes * (checkpoint.weight_bytes / PASS_RATE + PYTHON_SECONDS)
-        starting = START_SECONDS + checkpoint.weight_bytes / LOAD_RATE
-        compiling = 0 if order.model in self._compiled else COMPILE_SECONDS
-        return math.ceil(starting + compiling + min(running, self._max_seconds))
+        size, compiled = checkpoint.weight_bytes, order.model in self._compiled
+        starting = START_SECONDS + size / LOAD_RATE + (0 if compiled else COMPILE_SECONDS)
+        per_token = (size / PASS_RATE + PYTHON_SECONDS) * (2 if asked.compare else 1)
+        prefill = len(ids) / PREFILL_ROWS
+        seconds = starting + min((prefill + asked.max_new_tokens) * per_token, self._max_seconds)
+        if seconds > self._longest_call:
+            fits = int((self._longest_call - starting) / per_token - prefill)
+            advice = f"A length of {fits:,} fits" if fits > 0 else "No length fits"
+            later = "" if compiled else ", and more once this model has answered a first request"
+            raise InputError(
+                f"This request could take {seconds:.0f} s on ZeroGPU, and the limit is "
+                f"{self._longest_call:g} s. {advice}{later}."
+            )
+        return math.ceil(seconds)
 
     def answer(self, order: Order) -> Generator[Update, None, None]:
         try:
             if order.model not in self._fetched:
                 self._fetch(order.model)
             if order.prompt is not None:
+                self.check(order)
                 self._report("Waiting for a GPU, and loading the model onto it", 0)
                 for update in self._on_gpu(order):
                     if isinstance(update, InputError):
@@ -79,13 +90,13 @@ class ZeroGpu:
 
     def _fetch(self, model: str) -> None:
         """Downloads happen here, where they cost no quota."""
-        checkpoint = Checkpoint(model, self._report)
-        pack = find_pack(checkpoint)
-        draft = Checkpoint(pack.draft_model, self._report) if pack and pack.draft_model else None
-        if draft:
-            draft.fetch()
-        encoder = PromptEncoder(checkpoint.tokenizer, checkpoint.config.max_position_embeddings)
-        names, small = drafter_names(pack, bool(draft)), draft.label if draft else None
+        pack = self._packs.get(model)
+        files = ModelFiles.find(
+            model, None, pack, memory=math.inf, public=True, progress=self._report
+        )
+        checkpoint, draft = files.checkpoint, files.draft
+        encoder = PromptEncoder(checkpoint.tokenizer, checkpoint.context)
+        names, small = drafter_names(files.pack, bool(draft)), draft.label if draft else None
         setup = Setup(checkpoint.label, "ZeroGPU", drafters=names, draft_model=small)
         self._fetched[model] = checkpoint, encoder, setup
 

@@ -17,7 +17,8 @@ class Detokenizer[Source]:
     first token. A source is whatever the caller marks tokens with.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, after: Sequence[int] = ()) -> None:
+        """`after` is a text that the tokens continue, so the first keeps its leading space."""
         self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._bytes = codecs.getincrementaldecoder("utf-8")("replace")
         self._window: list[int] = []
@@ -25,6 +26,9 @@ class Detokenizer[Source]:
         self._open = False  # whether the window ends inside a character
         self._held = ""
         self._waiting: list[Source] = []  # the sources of the tokens behind what is held
+        before: list[Any] = list(after[-WINDOW:])
+        self.feed(before, before)
+        self.flush()
 
     def feed(self, ids: Sequence[int], sources: Sequence[Source]) -> list[tuple[str, Source]]:
         pieces: list[tuple[str, Source]] = []

@@ -1,50 +1,25 @@
 """Turns a prompt into ids."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from jinja2 import TemplateError
-
 from dssd.errors import InputError
+from dssd.text import template
+from dssd.text.messages import (
+    MAX_CHARACTERS,
+    Message,
+    Prompt,
+    as_messages,
+    check_prompt_size,
+    check_size,
+    check_unicode,
+    map_strings,
+    strings,
+)
 from dssd.text.reserved import Policy, Reserved
 
-Message = Mapping[str, str]
-Prompt = str | Sequence[Message]
-
-MAX_CHARACTERS = 500_000  # of a prompt or a prediction, unless the context could hold more
-MAX_MESSAGES = 10_000
-
-
-def check_unicode(name: str, text: str) -> None:
-    if broken := re.search("[\ud800-\udfff]", text):
-        raise InputError(f"The {name} is not valid Unicode at offset {broken.start()}.")
-
-
-def check_size(name: str, texts: Sequence[str], most: int) -> None:
-    if (size := sum(map(len, texts))) > most:
-        raise InputError(f"The {name} has {size:,} characters, and the limit is {most:,}.")
-
-
-def as_messages(prompt: Prompt) -> list[Message]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(messages, Sequence) or isinstance(messages, bytes):
-        raise InputError(
-            f"A prompt is a string or a list of messages, not {type(prompt).__name__}."
-        )
-    if len(messages) > MAX_MESSAGES:
-        raise InputError(
-            f"The prompt has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}."
-        )
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise InputError(f"Message {number} needs a 'role' and a 'content', both strings.")
-        check_unicode("prompt", message["content"] + message["role"])
-    if not any(message["content"].strip() for message in messages):
-        raise InputError("The prompt is empty.")
-    return list(messages)
+TEMPLATE_DATA = ("tools", "documents")  # the template's options that hold other people's text
 
 
 class PromptEncoder:
@@ -60,29 +35,28 @@ class PromptEncoder:
         template_kwargs: Mapping[str, Any] | None = None,
         reserved: Policy = "ignore",
     ) -> list[int]:
-        messages, allowed = as_messages(prompt), self.reserved.allowed(reserved)
-        check_size("prompt", [m["content"] for m in messages], self._longest)
-        check_size("list of roles", [m["role"] for m in messages], self._longest)
-        templated = bool(self._tokenizer.chat_template)
-        if not templated and not isinstance(prompt, str):
+        messages, options = as_messages(prompt), dict(template_kwargs or {})
+        allowed = self.reserved.allowed(reserved)
+        check_prompt_size(messages, options, self._longest)
+        check_unicode("prompt", "".join(strings([messages, options])))
+        templated = self._has_template(options)
+        if not templated and not (
+            isinstance(prompt, str) and options.keys().isdisjoint(TEMPLATE_DATA)
+        ):
             raise InputError(
                 "This model has no chat template, so it takes one plain text, and no system "
-                "prompt or further turns."
+                "prompt, tools or further turns."
             )
-        if allowed is not None:
-            for number, message in enumerate(messages, 1):
-                place = f"Message {number}" if len(messages) > 1 else "The prompt"
-                for text in (message["content"], message["role"]):
-                    self.reserved.refuse_others(text, allowed, place)
 
-        typed = any(self.reserved.occur_in(f"{m['role']} {m['content']}") for m in messages)
-        if typed and allowed is None:
+        data = {name: options[name] for name in TEMPLATE_DATA if name in options}
+        typed = any(map(self.reserved.occur_in, strings([messages, data])))
+        if allowed is not None:
+            self._refuse_others(messages, data, allowed)
+        if typed:
             # The swap after the template undoes this one, and hides the template's own markers.
-            swap = self.reserved.swap
-            messages = [
-                {**m, "role": swap(m["role"]), "content": swap(m["content"])} for m in messages
-            ]
-        text = self.render(messages, template_kwargs or {}) if templated else messages[0]["content"]
+            messages = [self._hide(message, allowed) for message in messages]
+            options |= map_strings(partial(self.reserved.hide, kept=allowed or ()), data)
+        text = self._render(messages, options) if templated else messages[0]["content"]
         ids = self._ids(self.reserved.swap(text) if typed else text, typed, whole=not templated)
         if self._context is not None and len(ids) >= self._context:
             raise InputError(
@@ -93,19 +67,55 @@ class PromptEncoder:
 
     def encode_prediction(self, text: str) -> list[int]:
         """As the model would write it, so with no template. Models end their lines with LF."""
-        check_size("prediction", [text], self._longest)
+        check_size("prediction", text, self._longest)
         check_unicode("prediction", text)
         text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         return self._ids(text, self.reserved.occur_in(text), whole=False)
 
-    def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **options
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"The model's chat template refused the prompt: {error}") from error
+    def is_continued(self, template_kwargs: Mapping[str, Any] | None) -> bool:
+        """Whether the answer goes on with the prompt's last text, and does not begin a turn."""
+        options = template_kwargs or {}
+        return bool(options.get("continue_final_message")) or not self._has_template(options)
+
+    def _has_template(self, options: Mapping[str, Any]) -> bool:
+        return bool(self._tokenizer.chat_template or options.get("chat_template"))
+
+    def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+        template.check_options(self._tokenizer, options)
+        text = template.render(self._tokenizer, messages, options)
+        if options or list(messages) != [{"role": "user", "content": messages[0]["content"]}]:
+            template.check_nothing_is_dropped(self._tokenizer, messages, options)
         return text
+
+    def _refuse_others(
+        self, messages: Sequence[Message], data: Mapping[str, Any], allowed: Collection[str]
+    ) -> None:
+        places: dict[str, Any] = {f"Message {n}": each for n, each in enumerate(messages, 1)}
+        if len(messages) == 1:
+            places = {"The prompt": messages[0]}
+        places |= {f"One of the {name}": value for name, value in data.items()}
+        for place, value in places.items():
+            for text in strings(value):
+                self.reserved.refuse_others(text, allowed, place)
+
+    def _hide(self, message: Message, allowed: Collection[str] | None) -> Message:
+        hidden: dict[str, Any] = map_strings(
+            partial(self.reserved.hide, kept=allowed or ()), message
+        )
+        if allowed is None and message["role"] == "assistant":
+            hidden["content"] = self.reserved.hide(message["content"], self._answer_markers)
+        return hidden
+
+    @cached_property
+    def _answer_markers(self) -> set[str]:
+        """Those that a model writes within its turn, such as <think>, for the template to see."""
+        frame = "".join(template.around_turns(self._tokenizer, "user", "assistant", "user"))
+        return {
+            spelling
+            for spelling in self.reserved.aliases
+            if "think" in spelling.lower()
+            or not (spelling in self.reserved.special or spelling in frame)
+        }
 
     def _ids(self, text: str, aliased: bool, whole: bool) -> list[int]:
         if aliased:

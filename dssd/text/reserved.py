@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from dssd.errors import InputError
+from dssd.errors import InputError, quoted
 
 Policy = str | Sequence[str]  # one of POLICIES, or the spellings to allow
 POLICIES = ("ignore", "allow", "refuse")
@@ -30,10 +30,15 @@ class Reserved:
             for id_, token in added
             if token.special or _MARKER.fullmatch(token.content)
         }
+        self.special = {token.content for _, token in added if token.special}
+        self._gap = f"{nonce}--"  # the alias of nothing
         self._swapped = self.aliases | {alias: spelling for spelling, alias in self.aliases.items()}
+        self._swapped[self._gap] = ""
+        signs = (spelling for spelling in self.aliases if not spelling[0].isalnum())
+        self._starts = tuple({each[:end] for each in signs for end in range(1, len(each))})
         longest_first = "|".join(map(re.escape, sorted(self.aliases, key=len, reverse=True)))
         self._spelling = re.compile(longest_first or "(?!)")
-        self._either = re.compile(f"{nonce}-\\d+-|{self._spelling.pattern}")
+        self._either = re.compile(f"{nonce}-\\d*-|{self._spelling.pattern}")
 
     def allowed(self, policy: Policy) -> Collection[str] | None:
         """The spellings that become their ids, the rest being refused. None ignores them all."""
@@ -41,10 +46,14 @@ class Reserved:
             return {"ignore": None, "allow": self.aliases, "refuse": ()}[policy]
         if isinstance(policy, str) or not isinstance(policy, Collection):
             offer = ", ".join(map(repr, POLICIES))
-            raise InputError(f"reserved must be {offer} or a list of spellings, not {policy!r}.")
+            raise InputError(
+                f"reserved must be {offer} or a list of spellings, not {quoted(policy)}."
+            )
         for spelling in policy:
             if not isinstance(spelling, str) or spelling not in self.aliases:
-                raise InputError(f"reserved lists {spelling!r}, which this model does not reserve.")
+                raise InputError(
+                    f"reserved lists {quoted(spelling)}, which this model does not reserve."
+                )
         return policy
 
     def refuse_others(self, text: str, allowed: Collection[str], place: str) -> None:
@@ -55,10 +64,18 @@ class Reserved:
                 )
 
     def occur_in(self, text: str) -> bool:
-        """As typed, or once a normaliser has changed the case or width of its letters."""
+        """As typed, or once a normaliser has changed the case or width of its letters. One that
+        begins at the text's end counts too, since a template may put its rest next."""
         normalizer = self._backend.normalizer
         forms = text, normalizer.normalize_str(text) if normalizer else ""
-        return any(map(self._spelling.search, forms))
+        return any(map(self._spelling.search, forms)) or text.rstrip().endswith(self._starts)
+
+    def hide(self, text: str, kept: Collection[str] = ()) -> str:
+        """Spellings become aliases, but for the `kept`."""
+        text = self._spelling.sub(lambda m: m[0] if m[0] in kept else self.aliases[m[0]], text)
+        if (trimmed := text.rstrip()).endswith(self._starts):
+            return trimmed + self._gap + text[len(trimmed) :]
+        return text
 
     def swap(self, text: str) -> str:
         """Spellings become aliases, and aliases become spellings."""

@@ -11,8 +11,14 @@ Part = tuple[str, int]  # text, and the index in the answer of its first token
 class Transcript:
     """Takes tokens one at a time, so it stops at the same one however they were grouped."""
 
-    def __init__(self, tokenizer: Any, end_ids: Collection[int], stops: Sequence[str]) -> None:
-        self._detokenizer = Detokenizer[int](tokenizer)
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_ids: Collection[int],
+        stops: Sequence[str],
+        after: Sequence[int] = (),
+    ) -> None:
+        self._detokenizer = Detokenizer[int](tokenizer, after)
         self._end_ids, self._stops, self._tokens = end_ids, stops, 0
         self._held: list[Part] = []  # text that may turn out to begin a stop string
         self.stopped = False

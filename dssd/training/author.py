@@ -1,9 +1,10 @@
 """Decides each token of the texts that a model writes: a request, its answer, and more turns."""
 
 import random
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from dssd.errors import InputError
 from dssd.kernels.protocol import Floats
 from dssd.model.checkpoint import Checkpoint
 from dssd.sampling import Sampler
-from dssd.text.prompt import PromptEncoder
+from dssd.text.template import render
 from dssd.training.briefs import draw_brief
 
 GIVEN, REQUEST, ANSWER = range(3)  # a token is from a template or brief, or part of either turn
@@ -24,20 +25,24 @@ OWN_PROMPTS = 0.75  # the share of texts that start from the user's prompts, if 
 Script = Generator[tuple[list[int], int], Floats, None]
 
 
+@dataclass(frozen=True)
+class Prompting:
+    own: Sequence[list[int]]  # the user's prompts
+    template_kwargs: Mapping[str, Any]
+
+
 class Author:
-    def __init__(
-        self, checkpoint: Checkpoint, slots: int, prompts: Sequence[list[int]] = ()
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, slots: int, prompting: Prompting) -> None:
+        prompts, options = prompting.own, prompting.template_kwargs
         self._longest_opening, self._prompts = max(slots // 2, slots - LONGEST_ANSWER), prompts
         self._tokenizer, self._ends = checkpoint.tokenizer, checkpoint.end_ids
         self._chat = bool(self._tokenizer.chat_template)
         self._before = self._after = self._between = ""
         if self._chat:
-            render = PromptEncoder(self._tokenizer).render
             turns = [{"role": role, "content": "\0"} for role in ("user", "assistant", "user")]
-            self._before, self._after = render(turns[:1], {}).split("\0")
+            self._before, self._after = render(self._tokenizer, turns[:1], options).split("\0")
             with suppress(InputError):  # a template may know single turns only
-                self._between = render(turns, {}).split("\0")[-2]
+                self._between = render(self._tokenizer, turns, options).split("\0")[-2]
 
     def write(self, rng: random.Random) -> Script:
         brief, ids = draw_brief(rng), list[int]()

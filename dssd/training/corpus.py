@@ -23,7 +23,7 @@ from dssd.kernels.protocol import Activations, Floats, Ops
 from dssd.model.transformer import Model, forward
 from dssd.phrases import Phrase
 from dssd.progress import Progress
-from dssd.training.author import ANSWER, Author, Script
+from dssd.training.author import ANSWER, Author, Prompting, Script
 from dssd.training.budget import Budget
 
 BATCH = 48
@@ -78,10 +78,10 @@ class _Writer:
     """Each row of a pass is the next token of another text."""
 
     def __init__(
-        self, model: Model, exit_layers: Sequence[int], prompts: Sequence[list[int]], seed: str
+        self, model: Model, exit_layers: Sequence[int], prompting: Prompting, seed: str
     ) -> None:
-        self._slots = slots = min(LONGEST_TEXT, model.checkpoint.config.max_position_embeddings)
-        fits = model.kernels.free_memory() // 2 // (slots * model.bytes_per_slot)
+        self._slots = slots = min(LONGEST_TEXT, model.checkpoint.context)
+        fits = model.kernels.memory().free // 2 // (slots * model.bytes_per_slot)
         batch, taps = max(1, min(BATCH, fits)), (*exit_layers, model.depth)
         cache = model.kernels.cache(model.attention, model.depth, slots, batch)
 
@@ -91,7 +91,7 @@ class _Writer:
 
         self._program, self._exit_layers = model.kernels.compile(compute, batch), exit_layers
         self._states = torch.empty(len(taps), batch, slots, model.hidden, dtype=torch.float16)
-        author = Author(model.checkpoint, slots, prompts)
+        author = Author(model.checkpoint, slots, prompting)
         self._scripts = (author.write(random.Random(f"{seed} {number}")) for number in count())
         self._lanes = [_Lane() for _ in range(batch)]
         for lane in self._lanes:
@@ -130,7 +130,7 @@ class _Writer:
 def write_corpus(
     model: Model,
     exit_layers: Sequence[int],
-    prompts: Sequence[list[int]],
+    prompting: Prompting,
     budget: Budget,
     folder: Path,
     progress: Progress,
@@ -141,7 +141,7 @@ def write_corpus(
     budget.resume(float(clock.read_text()) if clock.is_file() else 0)
     if budget.used(saved) == 1 and number >= FEWEST_TEXTS:
         return
-    writer = _Writer(model, exit_layers, prompts, f"{model.checkpoint.fingerprint} from {saved}")
+    writer = _Writer(model, exit_layers, prompting, f"{model.checkpoint.fingerprint} from {saved}")
     shard, done = list[Text](), False
     while not done:
         shard += writer.step()

@@ -73,7 +73,7 @@ def translate(
     read = []
     for number, text in enumerate(texts):
         progress("Adapting the other model's head", number / len(texts))
-        for layout in chunks(text.ids.tolist()):
+        for layout in chunks(text.ids.clamp_max(model.vocab - 1).tolist()):
             runner.read(layout)
             read.append(torch.from_numpy(np.stack(fetch(layout))))
     *exits, finals = F.rms_norm(torch.cat(read, dim=1), (model.hidden,))

@@ -2,12 +2,15 @@
 
 import hashlib
 import math
-import os
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from dssd.drafters.draft import check_tokenizers
 from dssd.drafters.kit import Kit
@@ -15,16 +18,20 @@ from dssd.errors import InputError, check_number
 from dssd.files import check_writable, home
 from dssd.kernels import choose_kernels, enough_gpu_memory
 from dssd.kernels.protocol import Linear
+from dssd.loading import Location, check_memory
 from dssd.model.checkpoint import Checkpoint
-from dssd.model.transformer import Model, check_memory
+from dssd.model.tokenizer import same_words, vocabulary_hash
+from dssd.model.transformer import Model
 from dssd.pack import Pack, describe, find_pack, misfit, shipped_packs, user_folder
 from dssd.phrases import Phrases
 from dssd.progress import Progress, silent
+from dssd.text.messages import with_system
 from dssd.text.prompt import PromptEncoder
 from dssd.text.prompt_file import Entry, read_prompts
+from dssd.training.author import Prompting
 from dssd.training.budget import Budget
 from dssd.training.calibrate import calibrate
-from dssd.training.corpus import Text, read_corpus, write_corpus
+from dssd.training.corpus import SHARD_TOKENS, Text, read_corpus, write_corpus
 from dssd.training.fit import fit
 from dssd.training.inherit import inherit, translate
 from dssd.training.rehearse import Case, fit_judge, rehearse
@@ -34,8 +41,6 @@ EXIT_LAYERS = (2, 4, 8)  # beside layer 0
 TOKENS, STEPS = 300_000, 1000  # without a time budget
 CORPUS_SHARE, HEAD_SHARE = 0.5, 0.36  # of a time budget. Loading and calibrating take the rest.
 HELD_OUT_TOKENS = 8000  # if that is between one text in 25 and one in 8
-
-Location = str | os.PathLike[str]
 
 
 @enough_gpu_memory("train a pack for this model")
@@ -47,6 +52,8 @@ def train(
     tokens: int | None = None,
     steps: int | None = None,
     prompts: Location | None = None,
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     draft_model: Location | None = None,
     start_from: Location | None = None,
     device: str = "auto",
@@ -56,52 +63,79 @@ def train(
     """Build a pack for a model. Returns it with its folder."""
     writing, learning = _budgets(minutes, tokens, steps)
     entries = read_prompts(prompts) if prompts is not None else []
+    if system is not None and not entries:
+        raise InputError("--system is for the prompts of --prompts, and none are given.")
     kernels, checkpoint = choose_kernels(device), Checkpoint(model, progress)
-    own_prompts = _encode(checkpoint, entries)
+    prompting = _encode(checkpoint, entries, system, chat_template_kwargs or {})
     small = Checkpoint(draft_model, progress) if draft_model is not None else None
     if small:
         check_tokenizers(checkpoint, small)
-    check_memory(kernels.free_memory(), checkpoint, small)
+    drafting = small.weight_bytes * 3 // 4 if small else 0  # int8, but for its embedding
+    check_memory(checkpoint, checkpoint.weight_bytes + drafting, kernels.memory().free)
     elder = Checkpoint(start_from, progress) if start_from is not None else None
     elder_pack = _starting_pack(checkpoint, elder) if elder else None
 
     # Text that derives from a user's prompts never mixes with any other corpus.
     hashes = sorted({entry.hash for entry in entries})
-    work = home() / "training" / "-".join([checkpoint.fingerprint, *_digest(hashes)])
+    framing = [repr((system, chat_template_kwargs))] if system or chat_template_kwargs else []
+    work = home() / "training" / "-".join([checkpoint.fingerprint, *_digest(hashes + framing)])
     folder = Path(out).expanduser() if out is not None else user_folder(checkpoint)
-    for needed in (folder, work):
-        check_writable(needed)
+    with _alone(checkpoint, folder):
+        check_writable(folder, 1000 * checkpoint.config.hidden_size)
+        check_writable(work, _corpus_bytes(checkpoint, min(writing.amount, SHARD_TOKENS)))
+        loaded = Model(checkpoint, kernels, progress)
+        layers = sorted({min(layer, loaded.depth // 2) for layer in EXIT_LAYERS} - {0})
+        write_corpus(loaded, layers, prompting, writing, work, progress)
+        texts = read_corpus(work)
+        size = sum(len(text.ids) for text in texts)
+        every = min(max(size // HELD_OUT_TOKENS, 8), 25)
+        held_out = texts[::every]
+        del texts[::every]
 
-    loaded = Model(checkpoint, kernels, progress)
-    layers = sorted({min(layer, loaded.depth // 2) for layer in EXIT_LAYERS} - {0})
-    write_corpus(loaded, layers, own_prompts, writing, work, progress)
-    texts = read_corpus(work)
-    size = sum(len(text.ids) for text in texts)
-    every = min(max(size // HELD_OUT_TOKENS, 8), 25)
-    held_out = texts[::every]
-    del texts[::every]
+        student = Student(checkpoint, texts, kernels.device)
+        if elder and elder_pack:
+            if elder_pack.shape != student.shape:
+                raise InputError(
+                    f"The head of {elder.name} has another width than this model's needs."
+                )
+            head = elder_pack.head
+            if misfit(elder_pack, checkpoint):
+                head = translate(head, Model(elder, kernels), student, texts[::-1], progress)
+            inherit(student, head)
+            hashes = sorted({*hashes, *elder_pack.user_prompts})
+        state = "-".join(_digest([str(size), str(learning), elder.fingerprint if elder else ""]))
+        done = fit(student, texts, learning, work / f"head-{state}.safetensors", progress)
 
-    student = Student(checkpoint, texts, kernels.device)
-    if elder and elder_pack:
-        if elder_pack.shape != student.shape:
-            raise InputError(f"The head of {elder.name} has another width than this model's needs.")
-        head = elder_pack.head
-        if misfit(elder_pack, checkpoint):
-            head = translate(head, Model(elder, kernels), student, texts[::-1], progress)
-        inherit(student, head)
-        hashes = sorted({*hashes, *elder_pack.user_prompts})
-    state = "-".join(_digest([str(size), str(learning), elder.fingerprint if elder else ""]))
-    done = fit(student, texts, learning, work / f"head-{state}.safetensors", progress)
-
-    recipe = {"corpus_tokens": size, "steps": done, "started_from": elder and elder.label}
-    draft = Model(small, kernels, progress, quantized=True) if small else None
-    pack = assemble(loaded, draft, student, texts, held_out, progress)
-    pack = replace(pack, recipe={**recipe, **pack.recipe}, user_prompts=tuple(hashes))
-    pack.save(folder)
-    if not keep_corpus:
-        del texts, held_out  # Windows cannot delete files that are still mapped
-        shutil.rmtree(work)
+        recipe = {"corpus_tokens": size, "steps": done, "started_from": elder and elder.label}
+        draft = Model(small, kernels, progress, quantized=True) if small else None
+        pack = assemble(loaded, draft, student, texts, held_out, progress)
+        pack = replace(
+            pack, recipe={**recipe, **pack.recipe}, user_prompts=tuple(hashes), private=bool(hashes)
+        )
+        pack.save(folder)
+        if not keep_corpus:
+            del texts, held_out  # Windows cannot delete files that are still mapped
+            shutil.rmtree(work)
     return pack, folder
+
+
+@contextmanager
+def _alone(checkpoint: Checkpoint, folder: Path) -> Iterator[None]:
+    """Two runs for one model would share their work files, and two for one folder their pack."""
+    locks, target = home() / "locks", _digest([str(folder.resolve())])[0]
+    check_writable(locks)
+    with ExitStack() as stack:
+        for key, what in ((checkpoint.fingerprint, checkpoint.name), (target, folder)):
+            try:
+                stack.enter_context(FileLock(locks / f"{key}.lock", blocking=False))
+            except Timeout:
+                raise InputError(f"Another `dssd train` is running for {what}.") from None
+        yield
+
+
+def _corpus_bytes(checkpoint: Checkpoint, tokens: float) -> int:
+    """Two bytes for each value of a token's states."""
+    return int(tokens * 2 * checkpoint.config.hidden_size * (len(EXIT_LAYERS) + 1))
 
 
 def assemble(
@@ -118,7 +152,7 @@ def assemble(
     tapped = [text for text in held_out if set(text.exits) == set(student.head.from_exits)]
     coverage, exits = calibrate(student, tapped)
 
-    relative = next(shipped_packs("tokenizer", model.checkpoint.tokenizer_hash), None)
+    relative = next(shipped_packs("tokenizer", vocabulary_hash(model.checkpoint.tokenizer)), None)
     known = [*(relative.phrases.texts() if relative and relative.phrases else ())]
     known += [text.phrase for text in texts]
     unseen = {tuple(text.ids.tolist()) for text in held_out}
@@ -157,18 +191,20 @@ def _budgets(minutes: float | None, tokens: int | None, steps: int | None) -> tu
     )
 
 
-def _encode(checkpoint: Checkpoint, entries: Sequence[Entry]) -> list[list[int]]:
+def _encode(
+    checkpoint: Checkpoint, entries: Sequence[Entry], system: str | None, options: Mapping[str, Any]
+) -> Prompting:
     encoder, encoded = PromptEncoder(checkpoint.tokenizer), []
     for entry in entries:
         try:
-            encoded.append(encoder.encode(entry.prompt))
+            encoded.append(encoder.encode(with_system(entry.prompt, system), options))
         except InputError as error:
             raise InputError(f"{entry.place}: {error}") from error
-    return [ids for ids in encoded if ids]
+    return Prompting([ids for ids in encoded if ids], options)
 
 
 def _starting_pack(checkpoint: Checkpoint, elder: Checkpoint) -> Pack:
-    if elder.tokenizer_hash != checkpoint.tokenizer_hash:
+    if not same_words(elder.tokenizer, checkpoint.tokenizer):
         raise InputError(f"Cannot start from {elder.name}: its tokenizer differs.")
     if (pack := find_pack(elder)) is None:
         raise InputError(f"Cannot start from {elder.name}: it has no pack.")

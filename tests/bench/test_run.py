@@ -16,7 +16,7 @@ from dssd.sampling import Sampler
 from dssd.text.prompt_file import Entry
 from tests.tiny import save_model
 
-SETUP = {"threads": 2, "device": "cpu", "sampling": vars(Sampler())}
+SETUP = {"threads": 2, "device": "cpu", "sampling": vars(Sampler()), "end_ids": []}
 
 
 def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
@@ -64,6 +64,12 @@ def test_a_stopped_benchmark_reports_its_finished_prompts(folder, tmp_path):
     assert found["contenders"]["dssd"]["overall"]["speedup"] is None
 
 
+def test_a_system_prompt_goes_before_each_prompt(folder, tmp_path, capsys):
+    (tmp_path / "p.txt").write_text("one")
+    assert main(["bench", str(tmp_path / "p.txt"), "-m", str(folder), "--system", "x!" * 400]) == 2
+    assert "The prompt has 8" in capsys.readouterr().err
+
+
 def test_a_prompt_that_is_too_long_is_named_by_its_line(folder, tmp_path):
     (tmp_path / "p.txt").write_text("one\n" + "x!" * 400)
     with pytest.raises(InputError, match=r"p\.txt, line 2: The prompt has"):
@@ -106,7 +112,7 @@ def test_llama_cpp_writes_our_ids_from_the_converted_weights(load, tmp_path, tie
     save_model(tmp_path, torch.float16, tie_word_embeddings=tied, rope_parameters=rope, **shape)
     run = load(tmp_path).generate("the cat sat", max_new_tokens=12)
     gguf_file.Host(str(tmp_path), silent).write(tmp_path / "f16.gguf", False)
-    peer = peer_llama.Host(str(tmp_path / "f16.gguf"), 256, (), SETUP, silent)
+    peer = peer_llama.Host(str(tmp_path / "f16.gguf"), 256, SETUP, silent)
     usual = {"flash_attn": False, "use_mmap": True}
     for settings in (usual, {**usual, "lookup": 2}):
         assert peer.run("", run.prompt_ids, 12, settings).ids == run.ids

@@ -12,12 +12,13 @@ from dssd.drafters.kit import Kit
 from dssd.kernels import checked_triton
 from dssd.kernels.cuda import CudaKernels
 from dssd.kernels.layout import chain
+from dssd.loading import ModelFiles
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner
 from dssd.model.transformer import Model
 from dssd.training.train import train
 from tests import GPU
-from tests.tiny import FAMILIES, Scripted, in_transformers, save_model
+from tests.tiny import FAMILIES, FixedCosts, Scripted, in_transformers, save_model
 
 PROMPT, TOKENS = "the cat sat on a mat, the cat ran", 200 if GPU else 7
 SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -38,9 +39,8 @@ def engine(kernels, small):
     with pytest.MonkeyPatch.context() as patch:
         if not GPU:
             patch.setattr("dssd.engine.measure_costs", lambda runner: free)
-        draft = Model(checkpoint, kernels, quantized=True)
-        engine = Engine(Model(checkpoint, kernels), small[1], draft)
-    engine.costs = free
+        engine = Engine(ModelFiles(checkpoint, small[1], checkpoint), kernels, 512)
+    engine.costs = FixedCosts(free.empty)
     return engine
 
 
@@ -74,7 +74,7 @@ def test_the_example_model_trains_a_pack_and_describes_an_item(kernels, items, t
     pack, _ = train(items, out=tmp_path, tokens=4000, steps=20, device=kernels.device.type)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dssd.engine.measure_costs", lambda runner: PassCosts({4: 1e3}, 0.0))
-        engine = Engine(Model(Checkpoint(items), kernels), pack)
+        engine = Engine(ModelFiles(Checkpoint(items), pack), kernels, 256)
     run = engine.generate("green slime with gold crown", max_new_tokens=40 if GPU else 4)
     assert run.text.startswith("this green slime wobbles")
     assert not GPU or run.text.endswith("its gold crown once belonged to a forgotten king")
@@ -106,7 +106,9 @@ def test_kernels_that_fail_give_way_and_log_and_setup_say_so(
         monkeypatch.setattr(
             type(kernels.gpu), "fetch", lambda gpu, xs: fetch(gpu, [x.half().to(x) for x in xs])
         )
-    engine = Engine(Model(Checkpoint(small[0]), checked_triton.__wrapped__(kernels.device)))
+    engine = Engine(
+        ModelFiles(Checkpoint(small[0])), checked_triton.__wrapped__(kernels.device), 64
+    )
     assert engine.generate("hi", max_new_tokens=3).ids
     for said in (caplog.text, engine.setup.notice):
         assert "The Triton kernels cannot be used" in said

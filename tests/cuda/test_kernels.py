@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from dssd import InputError
 from dssd.kernels import choose_kernels
 from dssd.kernels.layout import branches, chain, in_place
 from dssd.kernels.protocol import Attention, Linear
@@ -128,6 +129,7 @@ def test_copied_rows_embed_as_their_originals(kernels):
         {"temperature": 3.0},
         {"temperature": 3.0, "top_k": 5},
         {"temperature": 0.8, "top_p": 0.3},
+        {"temperature": 2.0, "min_p": 0.2},
         {"temperature": 2.0, "top_k": 10**12, "top_p": 0.0},
         {"temperature": 2.0, "top_k": 40, "top_p": 0.6, "repetition_penalty": 1.5},
     ],
@@ -146,6 +148,20 @@ def test_the_device_picks_what_the_sampler_picks(kernels, settings):
         return list(map(picker(tree, sampler, text), range(5)))
 
     assert picks(kernels) == picks(REFERENCE)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("sampler", [Sampler(), Sampler(1.0, top_p=0.5)], ids=["greedy", "sampled"])
+def test_logits_that_are_not_finite_give_no_pick(kernels, sampler, value):
+    logits = torch.zeros(2, 90)
+    logits[1, 50] = value
+    table = table_of(kernels, logits)
+    picker = kernels.picker(kernels.compile(lambda ops: [ops.load(table)], 2), 90)
+    with np.errstate(all="ignore"):
+        picks = picker(chain([0, 0], 0), sampler, [0])
+    assert 0 <= picks(0) < 90
+    with pytest.raises(InputError, match="not finite"):
+        picks(1)
 
 
 @pytest.mark.parametrize(

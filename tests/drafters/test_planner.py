@@ -3,13 +3,13 @@ import time
 import pytest
 
 from dssd import Draft, InputError
-from dssd.drafters.costs import PassCosts
 from dssd.drafters.panel import Account, Panel
 from dssd.drafters.planner import Planner
 from dssd.tree import Node
+from tests.tiny import FixedCosts
 
 SIZES = range(1, 17)
-FREE = PassCosts(dict.fromkeys(SIZES, 1.0), 0.0)
+FREE = FixedCosts(dict.fromkeys(SIZES, 1.0), 0.0)
 
 
 class Fixed:
@@ -38,21 +38,21 @@ def test_a_shared_token_is_one_node_credited_to_the_surer_drafter():
 
 def test_a_tree_stops_growing_where_rows_cost_more_than_they_bring():
     drafters = [Fixed("copy", {1: 0.8})]
-    steep = PassCosts({rows: max(1.0, rows - 3.0) for rows in SIZES}, 0.0)
-    long_context = PassCosts(FREE.empty, 1e-3)
+    steep = FixedCosts({rows: max(1.0, rows - 3.0) for rows in SIZES}, 0.0)
+    long_context = FixedCosts(FREE.at(0).empty, 1e-3)
     assert len(plan(drafters, depth=99)) == 15
     assert len(plan(drafters, steep, depth=99)) == 3
     assert plan(drafters, long_context, depth=99, prefix=4000) == []
 
 
 def test_a_tree_of_64_nodes_is_no_deeper_than_a_layout_can_hold():
-    nodes = plan([Fixed("copy", {1: 0.96, 2: 0.03})], PassCosts({64: 1.0}, 0.0), depth=99)
+    nodes = plan([Fixed("copy", {1: 0.96, 2: 0.03})], FixedCosts({64: 1.0}, 0.0), depth=99)
     assert len(nodes) > 32
     assert max(len(node.path) for node in nodes) == 31
 
 
 def test_trees_grow_while_memory_is_slow_but_not_for_one_slow_pass():
-    costs = PassCosts({rows: max(1.0, rows / 4) for rows in SIZES}, 0.0)
+    costs = FixedCosts({rows: max(1.0, rows / 4) for rows in SIZES}, 0.0)
     planner, sizes = Planner(Panel([Fixed("copy", {1: 0.8})], None, 100), costs), []
     for _ in range(3):
         planner.costs.note(4, 0, 20.0)
@@ -61,12 +61,12 @@ def test_trees_grow_while_memory_is_slow_but_not_for_one_slow_pass():
 
 
 def test_a_drafter_that_is_always_wrong_is_dropped():
-    costs = PassCosts({rows: 1 + 0.1 * rows for rows in SIZES}, 0.0)
+    costs = FixedCosts({rows: 1 + 0.1 * rows for rows in SIZES}, 0.0)
     planner, sizes = Planner(Panel([Fixed("copy", {1: 0.9})], None, 100), costs), []
     for _ in range(60):
         tree = planner.plan(Node(0), 0, 99)
         sizes.append(len(tree.nodes))
-        planner.commit(tree.nodes[:1], [2], costs.seconds(sizes[-1], 0))
+        planner.commit(tree.nodes[:1], [2], costs.at(0).seconds(sizes[-1], 0))
     assert sizes[0] > 8
     assert sizes[-1] == 1
 

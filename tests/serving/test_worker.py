@@ -14,6 +14,8 @@ from dssd.saved import from_json, to_json
 from dssd.serving.job import Job, Order
 from dssd.serving.shelf import Shelf
 from dssd.serving.worker import MAX_WAITING, Worker
+from dssd.training.train import train
+from tests.tiny import save_model
 
 
 class Held:
@@ -41,7 +43,7 @@ def wait(job):
 def test_jobs_run_one_at_a_time_and_know_their_place_in_a_bounded_queue():
     worker = Worker(host := Held(), ["m"], 600)
     jobs = [
-        worker.submit(worker.claim(Job(Order("m", str(n), visitor=str(n)))))
+        worker.submit(worker.claim(Job(Order("m", str(n), visitor=str(n), replaces=True))))
         for n in range(MAX_WAITING + 2)
     ]
     assert [worker.ahead_of(job) for job in jobs[:-1]] == list(range(MAX_WAITING + 1))
@@ -56,7 +58,7 @@ def test_jobs_run_one_at_a_time_and_know_their_place_in_a_bounded_queue():
 
 def test_a_visitor_has_one_job_and_the_operator_caps_its_time():
     worker = Worker(Held(), ["m"], 0.2)
-    first, second = (worker.claim(Job(Order("m", "hi", visitor="a"))) for _ in "12")
+    first, second = (worker.claim(Job(Order("m", "hi", visitor="a", replaces=True))) for _ in "12")
     for job in (second, first):  # the first took longer to check
         worker.submit(job)
     assert "replaced" in wait(first).error
@@ -76,13 +78,13 @@ def test_a_cache_is_reused_only_by_the_visitor_who_filled_it(folder):
 
 def test_models_stay_loaded_within_the_budget(folder, tmp_path):
     names = [str(shutil.copytree(folder, tmp_path / name)) for name in "abc"]
-    shelf = Shelf(2_000_000, device="cpu")
+    shelf = Shelf(5_500_000, device="cpu")
     for name in (names[0], names[1], names[0]):
         list(shelf.answer(Order(name)))
     oldest = weakref.ref(shelf.engines[names[1]].model)
     list(shelf.answer(Order(names[2])))
     assert (list(shelf.engines), oldest()) == ([names[0], names[2]], None)
-    assert sum(engine.memory for engine in shelf.engines.values()) <= 2_000_000
+    assert sum(engine.memory for engine in shelf.engines.values()) <= 5_500_000
     with pytest.raises(InputError, match="MB of memory"):
         list(Shelf(100_000, device="cpu").answer(Order(names[0])))
 
@@ -110,12 +112,13 @@ JSON = st.recursive(
 
 
 @pytest.fixture(scope="module")
-def served(folder):
-    return Worker(Shelf(device="cpu", max_context=64), [str(folder)], 600)
+def served(tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("short"), max_position_embeddings=64)
+    return Worker(Shelf(device="cpu"), [str(folder)], 600)
 
 
 @settings(max_examples=400)
-@given(name=st.sampled_from([*Options.names(), "prompt", "options"]), value=JSON)
+@given(name=st.sampled_from([*Options.model_fields, "prompt", "options"]), value=JSON)
 def test_any_json_from_a_client_is_answered_or_refused_with_a_cause(served, name, value):
     fields = {"prompt": "hi", "options": {"temperature": 1}}
     fields |= {name: value} if name in fields else {"options": {"temperature": 1, name: value}}
@@ -126,3 +129,30 @@ def test_any_json_from_a_client_is_answered_or_refused_with_a_cause(served, name
         assert "engine failed" not in job.error.encode().decode()
     else:
         assert from_json(to_json(job.generation).encode()).ids == job.generation.ids
+
+
+def test_a_context_does_not_depend_on_what_was_loaded_first(tmp_path):
+    names = [str(save_model(tmp_path / name, max_position_embeddings=10**6)) for name in "ab"]
+    shelf = Shelf(8_000_000, device="cpu")
+    contexts = []
+    for name in names:
+        list(shelf.answer(Order(name)))
+        contexts.append(shelf.engines[name].max_context)
+    assert contexts[0] == contexts[1] > 1000
+
+
+def test_a_private_pack_is_served_only_by_name_and_never_shows_rejected_drafts(tmp_path, caplog):
+    model = str(save_model(tmp_path / "model", seed=7))
+    (tmp_path / "own.txt").write_text("the secret fox\n")
+    _, folder = train(model, prompts=tmp_path / "own.txt", tokens=2000, steps=2, device="cpu")
+    order = Order(model, "the secret fox", {"max_new_tokens": 200})
+    *_, run = Shelf(device="cpu").answer(order)
+    assert run.setup.drafters == ("copy",)
+    assert "--pack" in caplog.text
+
+    *_, run = Shelf(packs={model: str(folder)}, device="cpu").answer(order)
+    assert "phrase" in run.setup.drafters
+    for round_ in from_json(to_json(run).encode()).rounds:
+        assert tuple(guess.id for guess in round_.tree) == round_.ids[: len(round_.tree)]
+        assert (round_.candidates, round_.rejected) == ((), [])
+    assert sum(run.stats["drafted"].values()) > sum(len(each.tree) for each in run.rounds)

@@ -1,6 +1,7 @@
 """The real `spaces` package, with a scheduler of our own on loopback and the CPU for a GPU."""
 
 import json
+import re
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,9 @@ from gradio_client.exceptions import AppError
 from playwright.sync_api import expect
 
 from benchmarks.browser import ask, chromium, demo
+from dssd import InputError
+from dssd.model.checkpoint import Checkpoint
+from dssd.serving.job import Order
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 15), reason="spaces has no 3.15 build")
 
@@ -89,3 +93,21 @@ def test_a_visitor_out_of_quota_is_told_so_and_offered_the_recordings(space):
         expect(page.get_by_role("alert")).to_contain_text("ZeroGPU quota exceeded", timeout=60_000)
         page.get_by_role("button", name="Explore a recorded run").click()
         expect(page.locator(".run-status")).to_contain_text("Recorded on")
+
+
+def test_what_would_not_fit_an_anonymous_visitors_quota_is_refused_with_what_does(
+    items, monkeypatch
+):
+    from dssd.serving.zero_gpu import ZeroGpu
+
+    monkeypatch.setattr(Checkpoint, "weight_bytes", 3_422_000_000)  # the 1.7B model's
+    list((host := ZeroGpu(None, {}, 600)).answer(Order(str(items))))
+
+    def duration(length):
+        return host.duration(Order(str(items), "red cat", {"max_new_tokens": length, "compare": 1}))
+
+    with pytest.raises(InputError, match=r"A length of \d+ fits, and more once") as caught:
+        duration(1024)
+    assert 1.5 * duration(int(re.search(r"length of (\d+)", str(caught.value))[1])) <= 120
+    host._compiled.add(str(items))
+    assert 1.5 * duration(2048) <= 120

@@ -2,6 +2,7 @@
 
 import io
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dssd import Detokenizer
+from dssd.model.runner import Runner
 from tests.tiny import PROSE, save_model
 
 WORDS = [*PROSE.split(), "ｆｏｘ", "ﬁt", "🦊", "Ω", "cats,", "42", "a@@b"]
@@ -91,7 +93,8 @@ def test_a_run_has_the_text_of_its_ids(family):
     engine, _, name = family
     run = engine.generate("the red fox", max_new_tokens=60, compare=True, temperature=1, seed=1)
     assert run.identical
-    whole = engine.tokenizer.backend_tokenizer.decode(run.ids, skip_special_tokens=False)
+    decode = partial(engine.tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+    whole = decode(run.prompt_ids + run.ids).removeprefix(decode(run.prompt_ids))
     # Beside a stray byte, the whole decode gives up on valid ones too.
     assert run.text == whole or (name == "byte fallback" and "\ufffd" in whole)
     assert run.text == run.ar.text
@@ -107,3 +110,9 @@ def test_a_control_piece_of_the_vocabulary_stays_text(family, typed):
 
 def test_what_the_normaliser_removes_is_reported(family):
     assert family[0].stream("a\x01 fox").request.inputs.dropped == "\x01"
+
+
+def test_a_continued_text_keeps_the_space_before_its_first_word(family, monkeypatch):
+    engine, theirs, _ = family
+    monkeypatch.setattr(Runner, "pick_after", lambda *_: theirs.encode("on")[0])
+    assert engine.generate("the cat", max_new_tokens=1).text.startswith(" ")

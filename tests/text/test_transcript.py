@@ -25,5 +25,7 @@ def test_what_may_begin_a_stop_string_is_held_until_it_does_not():
 
 
 def test_an_end_token_releases_what_was_held_and_is_not_shown():
-    transcript = Transcript(TOKENIZER, {TOKENIZER.eos_token_id}, ["two three"])
+    transcript = Transcript(
+        TOKENIZER, {TOKENIZER.convert_tokens_to_ids("<|im_end|>")}, ["two three"]
+    )
     assert feed(transcript, "one two<|im_end|>red") == ("one two<|im_end|>", "one two")

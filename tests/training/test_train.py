@@ -77,6 +77,19 @@ def test_an_unwritable_destination_is_refused_before_any_work(folder, tmp_path):
         train(folder, out=tmp_path / "file" / "pack", progress=interrupt(lambda *_: True))
 
 
+def test_a_second_run_for_one_model_is_refused_and_the_first_is_unharmed(folder, tmp_path):
+    refusals = []
+
+    def progress(stage, fraction):
+        if stage == "Writing the corpus" and not refusals:
+            with pytest.raises(InputError, match="Another `dssd train` is running") as caught:
+                train(folder, out=tmp_path / "second", progress=interrupt(lambda *_: True))
+            refusals.append(caught)
+
+    assert Pack.load(train(folder, tokens=2000, steps=1, progress=progress)[1]).exits
+    assert len(refusals) == 1
+
+
 def test_a_time_budget_ends_both_stages(folder, monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: next(ticks)))

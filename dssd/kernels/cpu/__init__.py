@@ -2,24 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-import joblib
-import numba
 import numpy as np
-import psutil
 import torch
 
 from dssd.kernels.cpu.program import RecordedProgram, Value
 from dssd.kernels.cpu.simd import INSTRUCTION_SET
 from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, Slabs, aligned_zeros
+from dssd.kernels.cpu.threads import FreeCores, choose_threading_layer, usable_cores
 from dssd.kernels.cpu.tile import PANEL
+from dssd.kernels.memory import Memory, host_memory
 from dssd.kernels.protocol import Attention, Floats, Linear, Mover, Ops, Program
 from dssd.kernels.reference import pick_on_host
-
-
-def usable_cores() -> int:
-    """Physical cores within this process's affinity and quota, capped by NUMBA_NUM_THREADS."""
-    cap = numba.config.NUMBA_NUM_THREADS
-    return int(min(joblib.cpu_count(only_physical_cores=True), cap))
 
 
 class CpuKernels:
@@ -32,12 +25,13 @@ class CpuKernels:
         self.threads = threads or usable_cores()
         plural = "s" if self.threads > 1 else ""
         self.name = f"Numba {INSTRUCTION_SET.upper()}, {self.threads} thread{plural}"
-        self._slabs = Slabs()
+        self._slabs, self._free_cores = Slabs(), FreeCores()
+        choose_threading_layer()
         # PyTorch, which loads and trains, counts the host's cores even inside a container.
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 
-    def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available)
+    def memory(self) -> Memory:
+        return host_memory()
 
     def matrix(self, linear: Linear) -> PackedMatrix:
         return PackedMatrix(linear, self._slabs)
@@ -71,4 +65,4 @@ class CpuKernels:
         """Programs finish before they return."""
 
     def compile(self, compute: Callable[[Ops], Sequence[Value]], max_rows: int) -> Program:
-        return RecordedProgram(compute, max_rows, self.threads)
+        return RecordedProgram(compute, max_rows, self.threads, self._free_cores.count)

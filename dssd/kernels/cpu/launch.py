@@ -15,6 +15,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dssd.compiling import cached_jit
 from dssd.kernels.cpu import attention, dense
 from dssd.kernels.cpu.attention import GROUP_ROWS
 from dssd.kernels.cpu.simd import LANES, REGISTERS, atomic_add, atomic_load, kernel, pause
@@ -109,7 +110,7 @@ def _compiled() -> Any:
     sources = b"".join(sorted(file.read_bytes() for file in files))
     version = f"{hashlib.sha256(sources).hexdigest()} {LANES} {REGISTERS}"
 
-    @numba.njit(parallel=True, nogil=True, cache=True)
+    @cached_jit(parallel=True, nogil=True)
     def run(
         steps: Any, layout: Layout, bounds: Integers, counters: Integers, scratch: Integers
     ) -> int:

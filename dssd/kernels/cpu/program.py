@@ -115,8 +115,13 @@ def _allocate(
 
 class RecordedProgram:
     def __init__(
-        self, compute: Callable[[Ops], Sequence[Value]], max_rows: int, threads: int
+        self,
+        compute: Callable[[Ops], Sequence[Value]],
+        max_rows: int,
+        threads: int,
+        free_cores: Callable[[], int],
     ) -> None:
+        self._free_cores = free_cores
         self._recorder = recorder = Recorder(max_rows)  # keeps alive what the steps point to
         results = compute(recorder)
         self._buffers = buffers = _allocate(recorder.steps, results, max_rows)
@@ -137,5 +142,5 @@ class RecordedProgram:
 
     def __call__(self, layout: Layout) -> list[Floats]:
         self._recorder.limits.check(layout)
-        launch(self._steps, layout, self._scratch_addresses)
+        launch(self._steps, layout, self._scratch_addresses[: self._free_cores()])
         return [result[: len(layout)] for result in self._results]

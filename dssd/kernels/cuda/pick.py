@@ -11,7 +11,7 @@ from dssd.kernels import layout as columns
 from dssd.kernels.cuda.rows import MAX_PATH, PATH, POSITION, PREFIX, SLOT, TOKEN, Pointer, field
 from dssd.sampling import Sampler
 
-SETTINGS = tl.constexpr(4)  # float32 values, which the rows' two keys each follow
+SETTINGS = tl.constexpr(5)  # float32 values, which the rows' two keys each follow
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -87,7 +87,7 @@ def pick(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: rows. The penalty is applied to the logits in place."""
+    """Grid: rows. The penalty is applied in place. Logits that are not finite give -1."""
     row = tl.program_id(0)
     logits += row * VOCAB
     temperature, top_k = tl.load(settings), tl.load(settings + 1)
@@ -107,6 +107,7 @@ def pick(
     for start in range(0, VOCAB, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
         scores = tl.load(logits + tokens, tokens < VOCAB, -float("inf"))
+        scores = tl.where(scores == scores, scores, float("inf"))  # a maximum would skip a NaN
         top, index = tl.max(scores, 0, return_indices=True)
         peak, choice = tl.maximum(peak, top), tl.where(top > peak, start + index, choice)
 
@@ -117,6 +118,7 @@ def pick(
         if top_p < 1:
             wanted = top_p * _mass(logits, peak, reach, coldness, VOCAB, BLOCK)
             reach = _narrow(logits, peak, reach, coldness, wanted, VOCAB, BLOCK)
+        reach = tl.minimum(reach, tl.load(settings + 4))
         best = tl.full((), -float("inf"), tl.float32)
         for start in range(0, VOCAB, BLOCK):
             tokens = start + tl.arange(0, BLOCK)
@@ -125,7 +127,7 @@ def pick(
             scores = tl.where(gaps <= reach, scores, -float("inf"))
             top, index = tl.max(scores, 0, return_indices=True)
             best, choice = tl.maximum(best, top), tl.where(top > best, start + index, choice)
-    tl.store(picks + row, choice)
+    tl.store(picks + row, tl.where(tl.abs(peak) < float("inf"), choice, -1))
 
 
 class PickBuffers:
@@ -140,7 +142,7 @@ class PickBuffers:
 
     def fill(self, layout: columns.Layout, sampler: Sampler, text: Sequence[int]) -> None:
         settings = sampler.temperature, sampler.top_k, sampler.top_p, sampler.repetition_penalty
-        self._staged[: SETTINGS.value] = [min(each, LARGEST) for each in settings]
+        self._staged[: SETTINGS.value] = [min(each, LARGEST) for each in (*settings, sampler.reach)]
         if sampler.temperature:
             self._staged[0] = max(self._staged[0], 1e-30)  # which has a reciprocal
             keys = [sampler.keys(at + 1) for at in layout[:, columns.POSITION].tolist()]

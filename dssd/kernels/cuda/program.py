@@ -4,18 +4,20 @@ import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dssd.errors import InputError
 from dssd.kernels.cuda.ops import TILE_ROWS, TritonOps
 from dssd.kernels.cuda.pick import PickBuffers
 from dssd.kernels.cuda.storage import PROGRAMS
 from dssd.kernels.layout import COLUMNS, Layout, Limits
 from dssd.kernels.protocol import Floats, Picker
-from dssd.sampling import Sampler
+from dssd.sampling import NOT_FINITE, Sampler
 
 GRAPH_ROWS = (1, 8, 32, 64)  # a pass is padded to the next of these, or to its program's most
 _CAPTURING = threading.Lock()  # PyTorch captures one graph at a time
@@ -78,6 +80,12 @@ def _record(run: Replay, pool: Any, stream: torch.cuda.Stream) -> Replay:
     return replay
 
 
+def _checked(picks: list[int], row: int) -> int:
+    if picks[row] < 0:
+        raise InputError(NOT_FINITE)
+    return picks[row]
+
+
 class GraphProgram:
     def __init__(
         self, compute: Callable[[TritonOps], Sequence[Tensor]], max_rows: int, gpu: Gpu, thirds: Any
@@ -107,7 +115,8 @@ class GraphProgram:
                 (logits,) = self._run(layout)
                 # The graph is still running, so this launch takes no time of its own.
                 replace(self._ops, rows=len(layout)).pick(logits, buffers)
-                return list(self._gpu.fetch([buffers.picks[: len(layout)]])[0].tolist()).__getitem__
+                (tokens,) = self._gpu.fetch([buffers.picks[: len(layout)]])
+            return partial(_checked, tokens.tolist())
 
         with self._gpu.selected():  # compile it now
             blank = torch.zeros(1, vocabulary, device=self._gpu.device)

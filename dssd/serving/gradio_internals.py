@@ -1,0 +1,101 @@
+"""All that the server changes inside Gradio, where Gradio has no setting for it.
+
+tests/serving/test_gradio_server.py holds each change to the installed version.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import gradio as gr
+import meteorjson
+from gradio import processing_utils, routes
+from gradio.state_holder import SessionState, StateHolder
+
+UNCLAIMED_SECONDS = 60  # for which an answer waits for a client that is not listening
+SWEEP_SECONDS = 1.0
+
+CANCELLED_EVENT = ContextVar[Any]("cancelled_event", default=None)  # that a request names
+
+
+class _EmptySession(SessionState):
+    def _update_value_in_config(self, key: int, value: Any) -> None:
+        """Gradio would keep every input and output here, and hand them out as a deep link."""
+
+
+class _NoSessions(StateHolder):
+    """The page has no state on the server, so all visitors share one session that stays empty."""
+
+    def __init__(self, blocks: gr.Blocks) -> None:
+        super().__init__()
+        self.set_blocks(blocks)
+        self._session = _EmptySession(blocks)
+
+    def __getitem__(self, session_id: str) -> SessionState:
+        return self._session
+
+
+async def _leave_files_alone(data: Any, *_: Any, **__: Any) -> Any:
+    """Gradio would fetch any URL that a request marks as a file."""
+    return data
+
+
+async def _cancel_one(task_ids: set[str]) -> list[str]:
+    """Gradio would cancel all of a client's requests, when it is told to cancel one."""
+    names = {f"{task_id}<gradio-sep>{CANCELLED_EVENT.get()}" for task_id in task_ids}
+    tasks = [task for task in asyncio.all_tasks() if task.get_name() in names and task.cancel()]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return []
+
+
+class Housekeeping:
+    """Makes a Gradio app forget its visitors, and keeps its queue from wasting the processor."""
+
+    def __init__(self) -> None:
+        self._idle_since: dict[str, float] = {}  # by session
+
+    def forget(self, session: str | None) -> None:
+        """Its tab is closed, so nobody will come for what is waiting."""
+        self._idle_since[session or ""] = -UNCLAIMED_SECONDS
+
+    @asynccontextmanager
+    async def lifespan(self, app: Any) -> AsyncIterator[None]:
+        blocks = app.get_blocks()
+        app.state_holder = _NoSessions(blocks)
+        processing_utils.async_move_files_to_cache = _leave_files_alone
+        routes.cancel_tasks = _cancel_one
+        queue = blocks._queue
+        # Gradio looks at its queue a thousand times a second, which takes a tenth of a core.
+        queue.sleep_when_free, queue.progress_update_sleep_when_free = 0.015, 0.2
+        # And it would keep a table of past events, to sum it up with pandas after each.
+        queue.ANALYTICS_MAX_EVENTS, queue.ANAYLTICS_CACHE_FREQUENCY = 1, float("inf")
+        sweeping = asyncio.create_task(self._sweep(app, queue))
+        yield
+        sweeping.cancel()
+
+    async def _sweep(self, app: Any, queue: Any) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            events, now = queue.event_ids_to_events, time.monotonic()
+            busy = {event.session_hash for event in events.values()}
+            app.iterators_to_reset &= events.keys()
+            since, self._idle_since = self._idle_since, {}
+            for session in {*queue.pending_messages_per_session, *queue.pending_event_ids_session}:
+                last = since.get(session, now)
+                if session in busy:
+                    self._idle_since[session] = last if last < 0 else now
+                elif now - last < UNCLAIMED_SECONDS:
+                    self._idle_since[session] = last
+                else:
+                    queue.pending_messages_per_session.pop(session, None)
+                    queue.pending_event_ids_session.pop(session, None)
+
+
+def exact_number(number: int | None, request: gr.Request | None) -> Any:
+    """The JSON writer behind Gradio's own clients takes 64 bits at most, unless given digits."""
+    if number is None or number < 2**64 or not (request and "/queue/" in request.url.path):
+        return number
+    return meteorjson.Fragment(str(number))
