@@ -102,7 +102,7 @@ def ask(page: Page, prompt: str, button: str = "#generate") -> None:
 def finish(page: Page, runs: int = 1) -> None:
     """Wait until the visitor has so many finished runs. Polling seldom leaves the cores free."""
     listed = f"document.querySelectorAll('.run-list li').length >= {runs}"
-    page.wait_for_function(listed, polling=100, timeout=600_000)
+    page.wait_for_function(listed, polling=100, timeout=120_000)
 
 
 def timed_ask(page: Page, prompt: str, button: str = "#generate") -> Seen:

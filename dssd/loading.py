@@ -17,7 +17,7 @@ from dssd.progress import Progress, silent
 Location = str | os.PathLike[str]
 
 CACHE_SHARE = 0.5  # of the memory beside the weights, when the caller does not choose a context
-WORD_BYTES = 1500  # for each token of a vocabulary: its place in the tokenizer, and its logits
+WORD_BYTES = 2400  # for each token of a vocabulary, as measured: mostly the tokenizer and logits
 RECORD_BYTES = 1500  # for each token of a text: its record, and the copy drafter's index
 
 

@@ -1,5 +1,7 @@
 """SmolLM2-135M-Instruct with its shipped pack. The first run downloads 270 MB."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,3 +60,16 @@ def test_each_offered_model_ships_with_a_whole_pack_and_all_fit_in_36_mb():
         assert len(pack.phrases.ids) > 1_000_000
         assert not pack.user_prompts
     assert sum(file.stat().st_size for file in folder.rglob("*.*")) < 36e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of the peak")
+def test_the_memory_estimate_is_within_15_percent_of_the_peak(real):
+    code = f"""
+import psutil, dssd.engine
+from transformers import AutoTokenizer, LlamaConfig
+before = psutil.Process().memory_info().rss
+engine = dssd.Engine.load({REAL_MODEL!r}, device="cpu", max_context=1500)
+engine.generate("word " * 1450)
+peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+print(engine.memory / (1024 * int(peak) - before))"""
+    assert 0.85 < float(subprocess.check_output([sys.executable, "-c", code])) < 1.15

@@ -38,6 +38,16 @@ class _NoSessions(StateHolder):
         return self._session
 
 
+class _Events(dict[str, Any]):
+    """Gradio's loops and idle threads hold on to their last event, so a finished one is emptied."""
+
+    def pop(self, key: str, default: Any = None) -> Any:
+        if event := super().pop(key, default):
+            event.data.data.clear()
+            vars(event.request).update(_body=b"", _json=None)
+        return event
+
+
 async def _leave_files_alone(data: Any, *_: Any, **__: Any) -> Any:
     """Gradio would fetch any URL that a request marks as a file."""
     return data
@@ -68,6 +78,7 @@ class Housekeeping:
         processing_utils.async_move_files_to_cache = _leave_files_alone
         routes.cancel_tasks = _cancel_one
         queue = blocks._queue
+        queue.event_ids_to_events = _Events()
         # Gradio looks at its queue a thousand times a second, which takes a tenth of a core.
         queue.sleep_when_free, queue.progress_update_sleep_when_free = 0.015, 0.2
         # And it would keep a table of past events, to sum it up with pandas after each.

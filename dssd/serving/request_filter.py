@@ -15,7 +15,7 @@ from dssd.text.messages import MAX_MESSAGES
 
 # Others fetch URLs, take uploads, or store and hand out what visitors sent.
 OPEN_ROUTES = re.compile(
-    r"(queue|call|heartbeat)/.*|(info|openapi\.json|cancel|reset|component_server|startup-events"
+    r"(queue|call|run|heartbeat)/.*|(info|openapi\.json|cancel|reset|component_server|startup-events"
     r"|app_id|login_check|theme\.css)/?"
 )
 MAX_VALUES = 20 * MAX_MESSAGES  # in a body's JSON

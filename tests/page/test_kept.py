@@ -5,20 +5,18 @@ from playwright.sync_api import expect
 from benchmarks.browser import ask, finish, set_length
 from tests.page.test_answer import LONG
 
-# Withholds the feed from the first action that holds this text on, as a slow machine would.
-PAUSE_AT = """(text) => {
+# Withholds what follows the answer until the next request, as a long comparison would.
+PAUSE = """() => {
     const { live } = document.querySelector(".results");
-    let paused = false;
-    for (const name of ["begin", "set", "add", "end", "finish"]) {
-        live[name] = (...values) => {
-            if (name === "begin" && paused) return delete live.begin, resume(...values);
-            paused ||= JSON.stringify(values).includes(text);
-            if (!paused) Object.getPrototypeOf(live)[name].apply(live, values);
+    const actions = ["set", "add", "end", "finish"];
+    live.answered = (record) => {
+        for (const name of actions) live[name] = () => {};
+        live.begin = (follows) => {
+            for (const name of [...actions, "begin"]) delete live[name];
+            live.begin(follows);
         };
-    }
-    const resume = (...values) => {
-        for (const name of ["set", "add", "end", "finish"]) delete live[name];
-        live.begin(...values);
+        delete live.answered;
+        live.answered(record);
     };
 }"""
 
@@ -45,7 +43,7 @@ def test_runs_prompt_and_settings_outlive_a_reload_until_they_are_cleared(page):
     page.reload()
     expect(page.locator(".run-list span")).to_have_text(["2. Name a river.", "1. Name a colour."])
     page.on("dialog", lambda dialog: dialog.accept())
-    page.get_by_role("button", name="Clear runs and settings").click()
+    page.get_by_role("button", name="Clear all").click()
     expect(page.locator(".run-status")).to_contain_text("Recorded on")
     expect(page.locator("#prompt textarea")).to_have_value("")
     expect(page.locator(".run-list li")).to_have_count(0)
@@ -66,7 +64,7 @@ def test_a_run_that_does_not_fit_is_said_so_and_none_is_dropped_for_it(recorded)
 def test_an_answer_outlives_its_comparison_and_is_the_one_that_is_followed_up(page):
     ask(page, "Name a colour.")
     finish(page)
-    page.evaluate(PAUSE_AT, "Timing plain decoding")
+    page.evaluate(PAUSE)
     ask(page, LONG)
     page.wait_for_function("document.querySelector('.results').live.run.answered")
     ask(page, "Shorter.", "#follow-up")
