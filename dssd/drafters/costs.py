@@ -67,6 +67,7 @@ class CostTracker:
         # By band of contexts and size: seconds without attention, and when the last was noted.
         self._seen = defaultdict[tuple[int, int], deque[float]](lambda: deque(maxlen=SAMPLES))
         self._noted: dict[tuple[int, int], int] = {}
+        # What the latest passes imply for one of a single row, and for each further row.
         self._one_pass = deque([min(measured.empty.values())], maxlen=SAMPLES)
         self._one_row = deque([_row_seconds(measured.empty)], maxlen=SAMPLES)
         self._attention_share = measured.attention / self._one_row[0]
@@ -78,7 +79,8 @@ class CostTracker:
         self._passes = self._noted[key] = self._passes + 1
         seconds = max(seconds / 4, seconds - self._attention() * rows * context)
         self._seen[key].append(seconds)
-        self._one_pass.append(seconds)
+        arithmetic = min(self._one_row) * (rows - 1)
+        self._one_pass.append(math.sqrt(max(seconds**2 - arithmetic**2, seconds**2 / 4)))
 
     def note_prefill(self, rows: int, context: int, seconds: float) -> None:
         """A pass of many rows is bound by arithmetic, so it shows what one row needs."""
@@ -127,6 +129,10 @@ class RunningCosts:
     def note(self, rows: int, context: int, seconds: float) -> None:
         self._tracker.note(rows, context, seconds)
         self._excess.append(seconds**2 - self._usual.seconds(rows, context) ** 2)
+
+    @property
+    def plain_pass(self) -> float:
+        return self._usual.seconds(1, 0)
 
     def by_rows(self, context: int) -> list[float]:
         self._usual = self._tracker.at(context)

@@ -27,13 +27,15 @@ class Planner:
         """A `pinned` drafter is there to be studied, so it is asked in every round."""
         self.panel, self.costs, self._pinned = panel, RunningCosts(costs), pinned
         self._costly = [account for account in panel.accounts if account.drafter.costly]
-        self._tokens, self._seconds = 6.0, 4 * costs.by_rows(0)[0]  # a first guess at the pace
+        # A first guess at the pace, which fades: 6 tokens in the time of 4 plain passes.
+        self._tokens, self._seconds, self._guessed_passes = 6.0, 0.0, 4.0
 
     def plan(self, root: Node, prefix: int, max_depth: int) -> Tree:
         if not self.panel.accounts or not max_depth:
             return Tree([root], prefix)
-        pace = self._tokens / self._seconds
-        prices = [pace * seconds for seconds in self.costs.by_rows(prefix)]
+        costs = self.costs.by_rows(prefix)
+        pace = self._tokens / (self._seconds + self._guessed_passes * self.costs.plain_pass)
+        prices = [pace * seconds for seconds in costs]
         least = max(UNLIKELY, pace * NODE_SECONDS)
         nodes, asking = [root], True
         while asking:
@@ -50,6 +52,7 @@ class Planner:
         """The round took `seconds`, and the model picked ids[i] at path[i]."""
         self._tokens = MEMORY * self._tokens + len(ids)
         self._seconds = MEMORY * self._seconds + seconds
+        self._guessed_passes *= MEMORY
         self.panel.settle(path, ids)
         self.panel.commit(ids)
 
