@@ -43,7 +43,7 @@ FOLLOW_FEED = """.then((page) => {{
   apply(props.value);
 }});
 """
-CONNECTION_LOST = "() => document.querySelector('.results').live.interrupted()"
+NO_ANSWER = "() => document.querySelector('.results').live.interrupted()"
 # The conversation lives in the browser, and is sent with each follow-up.
 WITH_HISTORY = "(_, ...rest) => [document.querySelector('.results').viewer.conversation(), ...rest]"
 
@@ -276,9 +276,9 @@ def build(worker: Worker, housekeeping: Housekeeping) -> gr.Blocks:
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)
         for start in (generate.click, prompt.submit, picker.load_input_event.then):
-            start(events.answer, inputs, results, **streamed).failure(None, js=CONNECTION_LOST)
+            start(events.answer, inputs, results, **streamed).failure(None, js=NO_ANSWER)
         following = follow_up.click(events.answer, inputs, results, js=WITH_HISTORY, **streamed)
-        following.failure(None, js=CONNECTION_LOST)
+        following.failure(None, js=NO_ANSWER)
         _keep_in_browser(page, inputs[1:])
         stop.click(events.stop, **streamed)
         page.unload(events.leave)

@@ -51,6 +51,8 @@ def test_a_core_that_another_program_keeps_busy_gets_no_thread(monkeypatch, othe
     for clock in ("monotonic", "process_time"):
         monkeypatch.setattr(time, clock, lambda: now)
     cores, now = threads.FreeCores(), 1.0
+    assert cores.count() == 2  # it may be only a burst
+    now = 2.0
     assert cores.count() == free
 
 

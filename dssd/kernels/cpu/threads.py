@@ -32,14 +32,16 @@ class FreeCores:
 
     def __init__(self) -> None:
         self._looked, self._others = time.monotonic(), self._others_seconds()
-        self._count = len(self._cores())
+        self._count, self._taken = len(self._cores()), 0
 
     def count(self) -> int:
         if (elapsed := time.monotonic() - self._looked) >= WINDOW:
             before, self._others = self._others, self._others_seconds()
             self._looked += elapsed
             taken = int(max(0.0, self._others - before) / elapsed + 1 - BUSY)
-            self._count = max(1, len(self._cores()) - taken)
+            # A burst, such as a browser's redraw, is over by the time that it is seen.
+            self._count = max(1, len(self._cores()) - min(taken, self._taken))
+            self._taken = taken
         return self._count
 
     @staticmethod
