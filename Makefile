@@ -12,12 +12,13 @@ test: .venv/.dev
 
 # What GPU hosts have: Python 3.12 and torch 2.11, with the source run from this checkout.
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/cuda tests/serving/test_zero_gpu.py
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/kernels/cuda tests/serving/test_zero_gpu.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 recordings: .venv/.demo
 	$(BIN)/python -m benchmarks.record
@@ -28,7 +29,7 @@ pictures: .venv/.dev
 # With the packages that PYTHON already has, and no network.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA GPU.')"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m cuda tests/cuda
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m cuda tests/kernels/cuda
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu
 
 python-version:

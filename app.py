@@ -2,27 +2,21 @@
 
 import asyncio
 import json
-import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import gradio as gr
-from starlette.middleware import Middleware
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 import static
-from dssd import InputError, defaults
-from dssd.saved import MAX_BYTES
-from dssd.serving import api
-from dssd.serving.gradio_internals import Housekeeping, exact_number
-from dssd.serving.job import Order
-from dssd.serving.request_filter import RequestFilter
-from dssd.serving.shelf import Shelf
+from dssd.errors import InputError
+from dssd.serving import api, server
+from dssd.serving.gradio_internals import Housekeeping, exact_number, import_script
+from dssd.serving.job import JobRequest
 from dssd.serving.watch import watch
-from dssd.serving.worker import MAX_NEW_TOKENS, MAX_WAITING, Host, Worker, short_name
+from dssd.serving.worker import MAX_NEW_TOKENS, Worker, short_name
+from dssd.startup import collect_garbage_rarely
 from dssd.text.messages import Prompt
 from dssd.text.reserved import POLICIES
 from dssd.text.template import parse_options
@@ -33,10 +27,7 @@ from render.sources import DRAFTERS
 
 EXIT_LAYERS = ("auto", "0", "2", "4", "8")
 STATIC = Path(static.__file__).parent
-IMPORT_PAGE = (
-    'import(gradio_config.root.replace(/[/]$/, "") + '
-    f'"/gradio_api/file={quote((STATIC / "page.js").as_posix())}")'
-)
+IMPORT_PAGE = import_script(STATIC / "page.js")
 FOLLOW_FEED = """.then((page) => {{
   const apply = page.{connect};
   watch("value", () => apply(props.value));
@@ -53,10 +44,10 @@ class Events:
         self._worker, self._housekeeping = worker, housekeeping
 
     async def load_model(self, model: str) -> AsyncIterator[str]:
-        feed = ModelFeed(self._worker)
-        async with aclosing(watch(self._worker, Order(model))) as ticks:
-            async for job, _ in ticks:
-                yield feed.lines(job)
+        feed = ModelFeed()
+        async with aclosing(watch(self._worker, JobRequest(model))) as ticks:
+            async for status in ticks:
+                yield feed.lines(status)
 
     async def answer(
         self,
@@ -76,7 +67,7 @@ class Events:
         template_arguments: str | None,
         compare: bool,
     ) -> AsyncIterator[str]:
-        feed = RunFeed(self._worker, follows=bool(history))
+        feed = RunFeed(follows=bool(history))
         try:
             template_options = parse_options(template_arguments or "")
         except InputError as error:
@@ -95,12 +86,12 @@ class Events:
             "reuse_cache": bool(history),  # a prompt that is run again is timed in full again
         }
         prompt = _conversation(history, system or "", text or "")
-        order = Order(model, prompt, options, request.session_hash, fit=True, replaces=True)
-        async with aclosing(watch(self._worker, order)) as ticks:
-            async for job, _ in ticks:
-                yield feed.lines(job)
+        asked = JobRequest(model, prompt, options, request.session_hash, fit=True, replaces=True)
+        async with aclosing(watch(self._worker, asked)) as ticks:
+            async for status in ticks:
+                yield feed.lines(status)
         # A long run's view takes a while, which its last tokens and other visitors need not wait.
-        yield await asyncio.to_thread(feed.last_lines, job)
+        yield await asyncio.to_thread(feed.last_lines, status)
 
     async def stop(self, request: gr.Request) -> None:
         self._worker.stop(request.session_hash)
@@ -124,9 +115,9 @@ class Events:
             model: One of the server's models, by its full or short name. By default, its first.
         """
         visitor = request.session_hash if request else None
-        order = Order(self._worker.full_name(model), prompt or "", options or {}, visitor)
+        asked = JobRequest(self._worker.full_name(model), prompt or "", options or {}, visitor)
         try:
-            async with aclosing(api.messages(self._worker, order)) as messages:
+            async with aclosing(api.messages(self._worker, asked)) as messages:
                 async for message in messages:
                     if stats := message.get("stats"):
                         stats["seed"] = exact_number(stats["seed"], request)
@@ -160,15 +151,16 @@ def _context() -> list[gr.Textbox]:
         ]
 
 
-def _settings(exit_layer: gr.Radio) -> list[Any]:
+def _settings(exit_layer: gr.Radio, custom_drafters: Iterable[str]) -> list[Any]:
+    drafters = DRAFTERS | {name: name for name in custom_drafters}
     with gr.Accordion("Settings", open=False):
         return [
             gr.Slider(1, MAX_NEW_TOKENS, 256, step=1, precision=0, label="Length in tokens"),
             gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy."),
             gr.Number(0, precision=0, label="Seed", info="For temperatures above 0."),
             gr.CheckboxGroup(
-                [(label, name) for name, label in DRAFTERS.items()],
-                value=list(DRAFTERS),
+                [(label, name) for name, label in drafters.items()],
+                value=list(drafters),
                 label="Drafters",
                 info="Any that the model lacks are left out.",
             ),
@@ -207,7 +199,7 @@ def _keep_in_browser(page: gr.Blocks, fields: list[Any]) -> None:
     page.load(None, None, fields, js=restore)
 
 
-def build(worker: Worker, housekeeping: Housekeeping) -> gr.Blocks:
+def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[str]) -> gr.Blocks:
     examples = static.examples()
     with gr.Blocks(title="DSSD: speculative decoding", analytics_enabled=False) as page:
         _view(fill("page", "intro"))
@@ -231,7 +223,7 @@ def build(worker: Worker, housekeeping: Housekeeping) -> gr.Blocks:
                     EXIT_LAYERS,
                     value="auto",
                     label="Exit layer",
-                    info="Layers that run before the head guesses. Auto picks the fastest.",
+                    info="Layers that run before the head drafts. Auto picks the fastest.",
                     elem_id="exit-layer",
                     render=False,
                 )
@@ -254,7 +246,7 @@ def build(worker: Worker, housekeeping: Housekeeping) -> gr.Blocks:
                     prompt,
                     model,
                     *_context(),
-                    *_settings(exit_layer),
+                    *_settings(exit_layer, custom_drafters),
                 ]
             with gr.Column(scale=3, min_width=320):
                 _view(fill("page", "results", list(examples)))
@@ -283,8 +275,7 @@ def build(worker: Worker, housekeeping: Housekeeping) -> gr.Blocks:
         stop.click(events.stop, **streamed)
         page.unload(events.leave)
         gr.api(events.generate, api_name="generate", concurrency_limit=None)
-    queued: gr.Blocks = page.queue(max_size=4 * MAX_WAITING, api_open=False)
-    return queued
+    return page
 
 
 def _theme() -> gr.Theme:
@@ -297,53 +288,27 @@ def _theme() -> gr.Theme:
     return theme.set(**colours, **dark, block_title_text_weight="600", block_radius="12px")
 
 
-def _worker(model: str | None, pack: str | None) -> Worker:
-    budget, seconds = defaults.memory_budget(), defaults.max_seconds()
-    if zero_gpu := os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true"):
-        from dssd.serving.zero_gpu import ZeroGpu
-    import torch  # which ZeroGPU must be able to patch first
-
-    models = defaults.models(zero_gpu or torch.cuda.is_available(), first=model)
-    packs = {models[0]: pack} if pack else {}
-    host: Host = ZeroGpu(budget, packs, seconds) if zero_gpu else Shelf(budget, packs)
-    return Worker(host, models, seconds)
-
-
-def launch(worker: Worker, port: int | None = None, **options: Any) -> gr.Blocks:
-    """On loopback, unless Gradio's own variables say otherwise."""
-    housekeeping, scripts = Housekeeping(), [STATIC / name for name in static.names(".js")]
-    middleware = [
-        Middleware(RequestBodyLimitMiddleware, max_body_size=3 * MAX_BYTES // 2),
-        Middleware(RequestFilter, files=[path.as_posix() for path in scripts]),
-    ]
-    page = build(worker, housekeeping)
-    try:
-        page.launch(
-            server_port=port,
-            theme=_theme(),
-            head=f"<style>{static.styles()}</style>",  # as `css`, it would lose container queries
-            allowed_paths=list(map(str, scripts)),
-            app_kwargs={"middleware": middleware, "lifespan": housekeeping.lifespan},
-            footer_links=["api"],
-            ssr_mode=False,
-            enable_monitoring=False,
-            run_history=False,
-            max_threads=4 * MAX_WAITING,  # Gradio runs no more events than this; ours need none
-            max_file_size=1,  # saved runs come as calls, so nothing is written to disk
-            **options,
-        )
-    except OSError as error:
-        which = f"port {port}" if port else "its port"
-        raise InputError(
-            f"The demo cannot listen on {which}. Choose another with --port."
-        ) from error
+def launch(
+    worker: Worker, port: int | None = None, custom_drafters: Iterable[str] = ()
+) -> gr.Blocks:
+    page = build(worker, housekeeping := Housekeeping(), custom_drafters)
+    scripts = [STATIC / name for name in static.names(".js")]
+    styles = f"<style>{static.styles()}</style>"  # as `css`, Gradio would drop container queries
+    server.launch(
+        page, housekeeping, scripts, port, theme=_theme(), head=styles, footer_links=["api"]
+    )
     return page
 
 
-def main(model: str | None = None, pack: str | None = None, port: int | None = None) -> None:
-    defaults.collect_garbage_rarely()
-    worker = _worker(model, pack)
-    page = launch(worker, port, prevent_thread_lock=True)
+def main(
+    model: str | None = None,
+    pack: str | None = None,
+    port: int | None = None,
+    drafters: Sequence[str] = (),
+) -> None:
+    collect_garbage_rarely()
+    worker, offer = server.start_worker(model, pack, drafters)
+    page = launch(worker, port, offer.drafters)
     worker.load(worker.models[0])
     page.block_thread()
 

@@ -16,10 +16,12 @@ from typing import Any
 from gradio_client import Client
 from playwright.sync_api import Page
 
-from benchmarks.browser import chromium, demo, open_settings, set_length, timed_ask
+from benchmarks.browser import timed_ask
 from benchmarks.page import without_end
-from dssd import Engine, defaults
+from dssd import Engine
+from dssd.serving import defaults
 from dssd.text.prompt_file import read_prompts
+from tests.browser import chromium, demo, open_settings, set_length
 
 SIZES = ((20, 16), (800, 16), (7000, 16), (20, 2000), (800, 2000), (7000, 1000))
 

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,8 +18,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.rounds import DRAFTERS, NODES, RECORD, Forced
 from dssd import Engine
-from dssd.decode import first_round, next_round
-from dssd.drafters.kit import Kit
+from dssd.decoding.round import first_round, next_round
+from dssd.decoding.workspaces import Workspaces
 from dssd.kernels.layout import chain
 from dssd.model.runner import chunks
 from dssd.sampling import Sampler
@@ -83,12 +84,12 @@ def transformers_step(folder: Path, device: str, ids: list[int], **options: str)
 
 
 def _rounds(engine: Engine, ids: list[int], step: float, tau: float | None) -> Iterator[Row]:
-    kernels, greedy, kit = (
+    kernels, greedy, workspaces = (
         engine.model.kernels,
         Sampler(),
-        Kit(engine.model, engine.pack, None, 2048),
+        Workspaces(engine.model, engine.pack, None, 2048),
     )
-    with kit.lease(DRAFTERS, exit_layer=0) as (runner, drafters):
+    with workspaces.lease(DRAFTERS, exit_layer=0) as (runner, drafters):
         for layout in chunks(ids):
             runner.read(layout)
         many = chain(ids[:NODES], len(ids))
@@ -141,6 +142,14 @@ def measure(
         yield f"Plain decoding against {name}", f"{theirs / step:.1f}x"
 
 
+def dry_run() -> None:
+    """All of it on a tiny shape, to find a fault before a GPU's time is spent on it."""
+    with TemporaryDirectory() as folder:
+        weights = save_random_model(Path(folder), (300, 64, 96, 2, 2, 1, True), "cpu")
+        for row in measure(Path(folder), weights, "cpu", 3.0, {"transformers": {}}):
+            print("| {} | {} |".format(*row))
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
@@ -172,4 +181,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    dry_run() if "--dry-run" in sys.argv else main()

@@ -10,8 +10,9 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.browser import demo
-from dssd import Engine, defaults
+from dssd import Engine
+from dssd.serving import defaults
+from tests.browser import demo
 
 CLIENTS, REQUESTS, EARLY, PATIENCE = 40, 200, 20, 300
 TOPICS = "tides", "bread", "owls", "chess", "glaciers", "violins", "maps", "honey"

@@ -10,9 +10,12 @@ from typing import Any
 from playwright.sync_api import Page
 
 import static
-from benchmarks.browser import ask, chromium, demo, finish, open_settings, set_length, timed_ask
-from dssd import Engine, defaults
+from benchmarks.browser import timed_ask
+from dssd import Engine
 from dssd.model.checkpoint import Checkpoint
+from dssd.pack import shipped
+from dssd.serving import defaults
+from tests.browser import ask, chromium, demo, finish, open_settings, set_length
 
 REPEATS, NEW_TOKENS, RUNS = 5, 128, 200
 SCRUB = """async () => {
@@ -117,7 +120,7 @@ def main() -> None:
             speed(page, Engine.load(model))
         with (
             TemporaryDirectory() as folder,
-            demo(without_end(defaults.SMALLEST_MODEL, Path(folder))) as address,
+            demo(without_end(shipped.SMALLEST_MODEL, Path(folder))) as address,
         ):
             traffic(page := open_settings(browser, address))
             frames = page.evaluate(SCRUB)

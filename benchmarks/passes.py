@@ -5,9 +5,10 @@ import time
 from collections import defaultdict
 from itertools import product
 
-from dssd import Engine, defaults
+from dssd import Engine
 from dssd.kernels.layout import chain
 from dssd.model.runner import Runner, chunks
+from dssd.serving import defaults
 
 ROWS, CONTEXTS, REPEATS = (1, 2, 4, 6, 8, 12, 16), (200, 1000), 21
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from PIL import Image
 
 import static
-from benchmarks.browser import chromium
-from dssd.saved import from_json
+from dssd.records.saved import from_json
 from render import run_html
+from tests.browser import chromium
 
 DOCS, FRAME_MS = Path(__file__).parent.parent / "docs", 80
 COMPACT = """

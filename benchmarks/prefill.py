@@ -4,9 +4,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from dssd import defaults
 from dssd.bench.records import Plan
 from dssd.bench.run import run_benchmark
+from dssd.serving import defaults
 
 REPEATS = {200: 6, 4000: 2}  # by tokens of prompt
 TEMPLATE_TOKENS = 30

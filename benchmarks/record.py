@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import static
-from dssd import Engine, defaults, save_run
+from dssd import Engine, save_run
+from dssd.serving import defaults
 
 TRIES = 4  # for a pair of runs during which the machine kept its speed
 

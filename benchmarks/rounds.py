@@ -1,7 +1,7 @@
 """A planner whose rounds have a set size, and the tau that it reaches on real text.
 
 python -m benchmarks.rounds PROMPTS rewrites acceptance.json, from which `benchmarks.gpu` projects
-speed. It needs no GPU: each answer is written once, and the drafters then guess along it.
+speed. It needs no GPU: each answer is written once, and the drafters then draft along it.
 """
 
 import json
@@ -9,16 +9,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from dssd import Engine, defaults
+from dssd import Engine
 from dssd.bench.run import choose_evenly
-from dssd.drafters.kit import Kit
-from dssd.drafters.panel import Panel
-from dssd.drafters.planner import Planner
+from dssd.decoding.workspaces import Workspaces
 from dssd.drafters.protocol import Drafter
+from dssd.drafters.tree import Node, Tree
 from dssd.model.runner import chunks
+from dssd.pack import shipped
+from dssd.planning.costs import CostTracker, PassCosts
+from dssd.planning.ensemble import Ensemble
+from dssd.planning.planner import Planner
 from dssd.sampling import Sampler
 from dssd.text.prompt_file import read_prompts
-from dssd.tree import Node, Tree
 
 RECORD = Path(__file__).with_name("acceptance.json")
 DRAFTERS, NODES = ("copy", "phrase", "head"), 32
@@ -29,25 +31,26 @@ class Forced(Planner):
     """One call to the head, then the likeliest NODES paths, whatever they cost."""
 
     def __init__(self, engine: Engine, drafters: Sequence[Drafter]) -> None:
-        judge = engine.pack.judge if engine.pack else None
-        super().__init__(Panel(drafters, judge, engine.model.vocab), engine.costs)
+        scorer = engine.pack.scorer if engine.pack else None
+        super().__init__(Ensemble(drafters, scorer), CostTracker(PassCosts({NODES: 1}, 0)))
 
     def plan(self, root: Node, prefix: int, max_depth: int) -> Tree:
-        self.panel.ask(self.panel.accounts[-1], [root])
+        self.ensemble.ask(self.ensemble.members[-1], [root])
         return Tree(self._grow(root, [0.0] * NODES, 0.0, max_depth), prefix)
 
 
 def tau(model: str, file: str) -> float:
     engine, tokens, passes = Engine.load(model), 0, 0
-    kit = Kit(engine.model, engine.pack, None, engine.max_context)
+    workspaces = Workspaces(engine.model, engine.pack, None, engine.max_context)
     for entry in choose_evenly(read_prompts(file), PROMPTS):
         run = engine.generate(entry.prompt, max_new_tokens=NEW_TOKENS)
         ids, known = run.prompt_ids + run.ids, len(run.prompt_ids) + 1
-        with kit.lease(DRAFTERS, exit_layer=0) as (runner, drafters):
+        with workspaces.lease(DRAFTERS, exit_layer=0) as (runner, drafters):
             for layout in chunks(ids):
                 runner.read(layout)
             planner = Forced(engine, drafters)
-            planner.panel.start(run.prompt_ids, Sampler(), run.ids[0])
+            planner.ensemble.start(run.prompt_ids, Sampler())
+            planner.ensemble.commit(run.ids[:1])
             while coming := ids[known:]:
                 tree = planner.plan(Node(ids[known - 1]), known - 1, len(coming) - 1)
                 path, _ = tree.accept([coming[len(node.path)] for node in tree.nodes].__getitem__)
@@ -57,7 +60,7 @@ def tau(model: str, file: str) -> float:
 
 
 if __name__ == "__main__":
-    models = defaults.SHIPPED_MODELS[0], defaults.LARGEST_MODEL
+    models = shipped.SHIPPED_MODELS[0], shipped.LARGEST_MODEL
     taus = {
         model.split("/")[1].removesuffix("-Instruct"): tau(model, sys.argv[1]) for model in models
     }

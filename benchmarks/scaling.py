@@ -4,9 +4,10 @@ import sys
 import time
 from collections.abc import Callable
 
-from dssd import Detokenizer, defaults
+from dssd import Detokenizer
 from dssd.drafters.copy import CopyDrafter
 from dssd.model.checkpoint import Checkpoint
+from dssd.pack import shipped
 from dssd.sampling import Sampler
 from dssd.text.prompt_file import read_prompts
 
@@ -25,7 +26,7 @@ def fastest(work: Callable[[list[int]], object], ids: list[int], parts: int) -> 
 
 
 def main(file: str) -> None:
-    tokenizer = Checkpoint(defaults.SMALLEST_MODEL).tokenizer
+    tokenizer = Checkpoint(shipped.SMALLEST_MODEL).tokenizer
     text = tokenizer.encode(
         "\n".join(str(each.prompt) for each in read_prompts(file)), verbose=False
     )
@@ -35,12 +36,12 @@ def main(file: str) -> None:
         (drafter := CopyDrafter()).start(ids, Sampler())
         return drafter
 
-    def spell(ids: list[int]) -> object:
+    def label(ids: list[int]) -> object:
         return Detokenizer[int](tokenizer).feed(ids, ids)
 
     for name, work, ids in (
-        ("Detokenizer, text", spell, text),
-        ("Detokenizer, stray bytes", spell, stray),
+        ("Detokenizer, text", label, text),
+        ("Detokenizer, stray bytes", label, stray),
         ("Copy index, text", index, text),
         ("Copy index, one token", index, stray),
     ):

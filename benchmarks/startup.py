@@ -8,8 +8,8 @@ import time
 import psutil
 from playwright.sync_api import Browser, Page
 
-from benchmarks.browser import ask, chromium, demo
-from dssd import defaults
+from dssd.serving import defaults
+from tests.browser import ask, chromium, demo
 
 MODEL, REPEATS, NEW_TOKENS = defaults.models()[0], 3, 128
 COMMAND = [sys.executable, "-m", "dssd", "generate"]

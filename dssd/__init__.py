@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dssd.drafters.protocol import Draft as Draft
     from dssd.drafters.protocol import Drafter as Drafter
+    from dssd.drafters.protocol import Observes as Observes
+    from dssd.drafters.protocol import Verified as Verified
+    from dssd.drafters.tree import Node as Node
     from dssd.engine import Engine as Engine
     from dssd.errors import InputError as InputError
-    from dssd.generation import Generation as Generation
-    from dssd.records import Round as Round
-    from dssd.saved import open_run as open_run
-    from dssd.saved import save_run as save_run
+    from dssd.records.generation import Generation as Generation
+    from dssd.records.parts import Round as Round
+    from dssd.records.saved import open_run as open_run
+    from dssd.records.saved import save_run as save_run
     from dssd.text.detokenizer import Detokenizer as Detokenizer
 
 __version__ = "0.4.0"
@@ -24,11 +27,14 @@ _MODULES = {
     "Draft": "drafters.protocol",
     "Drafter": "drafters.protocol",
     "Engine": "engine",
-    "Generation": "generation",
+    "Generation": "records.generation",
     "InputError": "errors",
-    "Round": "records",
-    "open_run": "saved",
-    "save_run": "saved",
+    "Node": "drafters.tree",
+    "Observes": "drafters.protocol",
+    "Verified": "drafters.protocol",
+    "Round": "records.parts",
+    "open_run": "records.saved",
+    "save_run": "records.saved",
 }
 __all__ = list(_MODULES)
 

@@ -18,6 +18,10 @@ class InputError(ValueError):
         super().__init__(message)
 
 
+class GpuUnavailableError(InputError):
+    """A shared host will not lend a GPU for this request now."""
+
+
 class _ShortRepr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 128 else f"a number of {x.bit_length():,} bits"

@@ -1,8 +1,15 @@
 """Picks one token from a row of logits, as a pure function of the logits and the text so far.
 
-Sampling is `argmax(logits / T + noise)`, with Gumbel noise keyed by seed, position and token.
-Nothing is drawn from a running generator, so a pick is the same whether or not it was drafted,
-and a drafter can look at the same noise.
+Sampling is `argmax(logits / T + noise)`, which with Gumbel noise gives each token exactly its
+softmax probability. The noise is a hash of seed, position and token. At T = 1:
+
+    token    logit    noise    sum
+    "fox"     2.0     -0.4     1.6
+    "cat"     1.5      0.9     2.4   ← the pick, with this seed at this position
+
+Nothing is drawn from a running generator, so "cat" is the pick whether or not it was drafted.
+A draft is simply right or wrong, so no rejection sampling is needed, and a drafter can look at the
+same noise.
 """
 
 import hashlib

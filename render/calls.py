@@ -7,7 +7,7 @@ from typing import Any
 
 import static
 from dssd.errors import InputError
-from dssd.saved import from_json
+from dssd.records.saved import from_json
 from render.views import run_html, view
 
 Answer = dict[str, Any]

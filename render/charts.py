@@ -5,21 +5,20 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from dssd.generation import Generation
+from dssd.records.generation import Generation
 
 GAP = 0.14  # of a run's usual round, left blank so that blocks can be told apart
 
 
 def blocks(run: Generation, end: float) -> dict[str, str]:
     """SVG paths with a block for each pass, on an axis from 0 to 1000, which is `end` seconds."""
-    paths, now, scale = {"drafting": "", "verifying": ""}, 0.0, 1000 / (end or 1)
-    for round_ in run.rounds[1:]:
+    paths, scale = {"drafting": "", "verifying": ""}, 1000 / (end or 1)
+    for round_, (now, _) in zip(run.rounds[1:], run.spans[1:], strict=True):
         drafted = now + (0 if round_.plain else round_.draft_seconds)
         last = max(drafted, now + (1 - GAP) * round_.seconds)
         for kind, left, right in (("drafting", now, drafted), ("verifying", drafted, last)):
             if right > left:
                 paths[kind] += f"M{left * scale:.3f} 0H{right * scale:.3f}V1H{left * scale:.3f}z"
-        now += round_.seconds
     return paths
 
 

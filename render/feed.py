@@ -7,22 +7,16 @@ small diff. Its first line numbers it. Each later line is an action of static/fe
 import json
 import time
 from itertools import count, groupby
-from typing import TYPE_CHECKING
 
-from dssd.serving.job import Job
-from dssd.serving.worker import Worker
+from dssd.records.status import JobStatus, RunHeader
 from render.markup import fill, legend_html, tokens_html
 from render.views import record, view
-
-if TYPE_CHECKING:
-    from dssd.stream import Request
 
 _numbers = count(time.time_ns() // 1_000_000)  # still rising for a tab that outlives a restart
 
 
 class Feed:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self) -> None:
         self._slots: dict[str, str] = {}
         self._lines = f"{next(_numbers)}\n"
 
@@ -37,19 +31,19 @@ class Feed:
     def _status(self, text: str, fraction: float | None = None, offer: bool = False) -> None:
         self._set("status", fill("page", "status", text, fraction, offer))
 
-    def _waiting(self, job: Job, offer: bool = False) -> None:
-        if ahead := self._worker.ahead_of(job):
+    def _waiting(self, job: JobStatus, offer: bool = False) -> None:
+        if ahead := job.ahead:
             self._status(f"Waiting for {ahead} earlier request{'s' * (ahead > 1)}", offer=offer)
         else:
-            self._status(*self._worker.host.loading or ("Starting",))
+            self._status(*job.loading or ("Starting",))
 
 
 class ModelFeed(Feed):
     """The line under the choice of model."""
 
-    def lines(self, job: Job) -> str:
-        if setup := self._worker.host.setup(job.order.model):
-            self._set("status", fill("page", "ready", setup))
+    def lines(self, job: JobStatus) -> str:
+        if job.setup:
+            self._set("status", fill("page", "ready", job.setup))
         elif job.error:
             self._set("status", fill("page", "error", job.error))
         else:
@@ -60,44 +54,44 @@ class ModelFeed(Feed):
 class RunFeed(Feed):
     """A run as it is written, and then all that the viewer shows of it."""
 
-    def __init__(self, worker: Worker, follows: bool) -> None:
+    def __init__(self, follows: bool) -> None:
         """`follows` says that it continues the conversation on show."""
-        super().__init__(worker)
+        super().__init__()
         self._shown, self._answered = 0, False  # rounds, and whether the browser has their record
         self._write("begin", follows)
         self._set("answer", tokens_html((), cursor=True))
 
-    def lines(self, job: Job) -> str:
-        if job.request:
-            self._follow(job, job.request)
+    def lines(self, job: JobStatus) -> str:
+        if job.header:
+            self._follow(job, job.header)
         elif not job.over:
             self._waiting(job, offer=True)
         return self._lines
 
-    def refusal(self, cause: str) -> str:
-        self._write("refuse", fill("page", "error", cause, "ZeroGPU" in cause))
+    def refusal(self, cause: str, offer: bool = False) -> str:
+        self._write("refuse", fill("page", "error", cause, offer))
         return self._lines
 
-    def last_lines(self, job: Job) -> str:
-        if job.error and not job.request:
-            return self.refusal(job.error)
-        generation = job.generation  # read first, so that all of its rounds are shown
+    def last_lines(self, job: JobStatus) -> str:
+        if job.error and not job.header:
+            return self.refusal(job.error, job.unavailable)
+        generation = job.generation
         self.lines(job)
         self._write("end", "answer")
         self._write("finish", generation and view(generation))
         if job.error:
-            self._set("status", fill("page", "error", job.error, "ZeroGPU" in job.error))
+            self._set("status", fill("page", "error", job.error, job.unavailable))
         elif not generation:
             self._status("Stopped.")
-        elif job.request and job.request.compare and not generation.ar:
+        elif job.header and job.header.compare and not generation.ar:
             self._status("Stopped before the comparison.")
         return self._lines
 
-    def _follow(self, job: Job, request: "Request") -> None:
+    def _follow(self, job: JobStatus, header: RunHeader) -> None:
         if "asked" not in self._slots:
             self._write("start")
-            self._set("asked", fill("text", "conversation", request.inputs))
-            self._set("legend", legend_html(request.possible_sources, request.exit_layer))
+            self._set("asked", fill("text", "conversation", header.inputs))
+            self._set("legend", legend_html(header.possible_sources, header.exit_layer))
         for plain, group in groupby(job.rounds[self._shown :], lambda round_: round_.plain):
             if plain and "race" not in self._slots:
                 self._write("end", "answer")
@@ -110,7 +104,7 @@ class RunFeed(Feed):
                 fill("text", "rounds", rounds),
             )
         answered = bool(generation := job.generation)
-        if job.over or (answered and not request.compare):
+        if job.over or (answered and not header.compare):
             return
         if generation and not self._answered:  # so that it outlives a comparison that is cut short
             self._answered = True

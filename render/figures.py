@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from dssd.generation import Generation
+from dssd.records import generation
+from dssd.records.generation import Generation
 
 Unit = Literal["seconds", "count", "share", "times", "rate", "number"]
 UNKNOWN = "–"
@@ -65,10 +66,7 @@ def work_by_source(run: Generation) -> dict[str, Work]:
 
 
 def acceptance_by_depth(run: Generation) -> list[float]:
-    """The share of passes that kept at least one draft, at least two, and so on."""
-    kept = [len(round_.path) - 1 for round_ in run.rounds[1:]]
-    depths = range(1, max(kept, default=0) + 1)
-    return [sum(count >= depth for count in kept) / len(kept) for depth in depths]
+    return generation.acceptance_by_depth([len(round_.ids) for round_ in run.rounds[1:]])
 
 
 def tokens_per_round(run: Generation) -> list[int]:

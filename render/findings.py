@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dssd.generation import Generation
+from dssd.records.generation import Generation
 from render.figures import Work, readable, work_by_source
 from render.sources import DRAFTERS
 
@@ -89,7 +89,7 @@ class _Analysis:
     def drafters(self) -> Iterator[str]:
         for name, (work, saved, cost) in self._gains.items():
             if not work.drafted:
-                yield f"{name}: none of its guesses was worth a row. Asking cost {_time(cost)}."
+                yield f"{name}: none of its drafts was worth a row. Asking cost {_time(cost)}."
             else:
                 yield (
                     f"{name} {'paid' if saved > cost else 'did not pay'}: {work.accepted:,} of "
@@ -143,9 +143,9 @@ class _Analysis:
         ]:
             yield f"Turn on what this run left out: {', '.join(unused)}."
         if run.exit_layer:
-            yield f"Try an earlier exit. Each guess now runs {run.exit_layer} layers."
+            yield f"Try an earlier exit. Each draft now runs {run.exit_layer} layers."
         if run.seed is not None:
-            yield "Lower the temperature. Sampled tokens are harder to guess."
+            yield "Lower the temperature. Sampled tokens are harder to draft."
         if not run.inputs.prediction:
             yield "If you know roughly what the answer will say, give that as the predicted output."
         if self._stats["first_token_seconds"] > self._total:

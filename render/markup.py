@@ -6,9 +6,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from dssd.generation import Generation, Timeline
-from dssd.records import Piece
-from dssd.saved import MAX_BYTES
+from dssd.records.generation import Generation, Timeline
+from dssd.records.parts import Piece
+from dssd.records.saved import MAX_BYTES
 from render import charts, figures
 from render.findings import findings
 from render.sources import SOURCES, describe

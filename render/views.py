@@ -1,16 +1,13 @@
-"""A finished run as the viewer takes it, and the files that hold a viewer or a report."""
-
-__lazy_modules__ = ["dssd.bench.tables"]  # only a report needs it, and it imports rich
+"""A finished run as the viewer takes it, and the file that holds a viewer."""
 
 import base64
-from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import static
-from dssd.bench.tables import cells
-from dssd.generation import Generation
-from dssd.records import Inputs
-from dssd.saved import to_json
+from dssd.records.generation import Generation
+from dssd.records.parts import Inputs
+from dssd.records.saved import to_json
 from render.markup import fill, legend_html, player_html, stats_html
 
 LABEL = 50  # characters
@@ -28,7 +25,8 @@ def record(run: Generation) -> dict[str, Any]:
 
 
 def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
-    """The HTML of each of the viewer's slots, and the saved run, which the inspector reads."""
+    """The HTML of each of the viewer's slots, and for the inspector, the saved run and what
+    is derived from each round: the index of its first token, its times and its accepted path."""
     slots = {
         "status": fill("page", "ending", run, recorded),
         "asked": fill("text", "conversation", run.inputs),
@@ -40,7 +38,12 @@ def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
         "analysis": fill("analysis", "analysis", run) if run.ar else "",
         "race": player_html(run) if run.ar else "",
     }
-    return {**record(run), "slots": slots}
+    firsts = accumulate((len(round_.ids) for round_ in run.rounds), initial=0)
+    derived = [
+        {"first": first, "start": start, "end": end, "path": round_.path}
+        for round_, first, (start, end) in zip(run.rounds, firsts, run.spans, strict=False)
+    ]
+    return {**record(run), "slots": slots, "derived": derived}
 
 
 def run_html(run: Generation) -> str:
@@ -52,8 +55,3 @@ def run_html(run: Generation) -> str:
             f"data:text/javascript;base64,{base64.b64encode(source.encode()).decode()}"
         )
     return fill("files", "run", view(run, recorded=True), modules, static.styles())
-
-
-def report_html(report: Mapping[str, Any]) -> str:
-    """A benchmark's report, with charts."""
-    return fill("files", "report", report, cells, static.styles())

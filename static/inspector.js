@@ -1,9 +1,9 @@
 // Opens one round: its tree, the head's candidates, and where a copied token came from.
 
-import { origin, recordOf } from "./record.js";
+import { recordOf } from "./record.js";
 
 const AROUND = 14; // tokens on each side of a match
-const percent = (chance) => (chance < 0.005 ? "<1%" : `${Math.round(100 * chance)}%`);
+const percent = (probability) => (probability < 0.005 ? "<1%" : `${Math.round(100 * probability)}%`);
 const time = (seconds) => `${(1000 * seconds).toFixed(seconds < 0.01 ? 2 : 1)} ms`;
 const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 const visible = (text) =>
@@ -87,8 +87,7 @@ export class Inspector {
     const record = recordOf(this.run);
     this.number = record.rounds.findLastIndex(({ first }) => first <= at);
     const round = record.rounds[this.number];
-    const withheld = round.withheld?.length ?? 0;
-    const kept = round.sources.filter((source) => source !== "model").length;
+    const [withheld, kept] = [round.withheld.length, round.path.length - 1];
     this.find(".round-body").hidden = this.find(".close").hidden = false;
     this.find(".round-name").textContent = this.number
       ? `Round ${this.number} of ${record.rounds.length - 1}`
@@ -126,12 +125,11 @@ export class Inspector {
       tip = item;
     };
     root.firstElementChild.disabled = true;
-    for (const [id, text, source, chance, parent] of round.tree) {
-      const item = this.make("node", text, `${source} ${percent(chance)}`);
+    for (const [id, text, source, probability, parent] of round.tree) {
+      const item = this.make("node", text, `${source} ${percent(probability)}`);
       item.firstElementChild.className += ` fill-${source.replace(/\W/g, "_")}`;
       item.firstElementChild.title = `Token ${id}`;
-      rows.push(item);
-      if (rows[parent] === tip && id === round.ids[depth]) {
+      if (round.path.includes(rows.push(item) - 1)) {
         accept(item);
       } else {
         item.classList.add("rejected");
@@ -165,45 +163,44 @@ export class Inspector {
     this.find(".candidates-name").textContent = candidates.length
       ? `The head's candidates where the model wrote “${visible(round.texts[depth])}”`
       : "The head was not asked in this round";
-    const items = candidates.map(([id, text, chance]) => {
+    const items = candidates.map(([id, text, probability]) => {
       const item = this.make(
         "candidate",
         text,
-        percent(chance) + (id === round.ids[depth] ? " ✓" : ""),
+        percent(probability) + (id === round.ids[depth] ? " ✓" : ""),
       );
-      item.querySelector(".bar").style.width = `${100 * chance}%`;
+      item.querySelector(".bar").style.width = `${100 * probability}%`;
       return item;
     });
     this.find(".candidates").replaceChildren(...items);
   }
 
   showOrigin(record, round, at) {
-    const found = round.sources[at - round.first] === "copy" && origin(record, at);
-    this.find(".origin-name").textContent = found
-      ? `Copied from the ${found.part}, after a match of ${count(found.length - 1, "token")}`
-      : "";
+    const found = round.origins[at - round.first];
     this.find(".origin-name").parentElement.hidden = !found;
     if (!found) return;
-    const { tokens, place, length } = found;
+    const [part, within, matched] = found;
+    this.find(".origin-name").textContent =
+      `Copied from the ${part}, after a match of ${count(matched, "token")}`;
+    const { tokens: prompt, prediction } = record.inputs;
+    const tokens = [...prompt, ...(part === "prediction" ? prediction : record.tokens.slice(0, at))];
+    const place = within + (part === "prompt" ? 0 : prompt.length);
     const text = (from, to) =>
       tokens
         .slice(Math.max(0, from), to)
         .map((token) => token[1])
         .join("");
     const [match, copied] = [document.createElement("u"), document.createElement("mark")];
-    match.textContent = text(place + 1 - length, place);
-    copied.textContent = tokens[place][1].replace(/\n/g, "↵");
-    const before = text(place + 1 - length - AROUND, place + 1 - length);
+    match.textContent = text(place - matched, place);
+    copied.textContent = text(place, place + 1).replace(/\n/g, "↵");
+    const before = text(place - matched - AROUND, place - matched);
     this.find(".origin").replaceChildren(
       `…${before}`,
       match,
       copied,
       `${text(place + 1, place + AROUND)}…`,
     );
-    if (found.part === "answer") {
-      const source = `.dssd-text [data-at="${place - record.inputs.tokens.length}"]`;
-      this.viewer.find(source)?.classList.add("source");
-    }
+    if (part === "answer") this.viewer.find(`.dssd-text [data-at="${within}"]`)?.classList.add("source");
   }
 
   listPrompt(list) {

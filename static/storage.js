@@ -58,7 +58,11 @@ export async function clearAll() {
 }
 
 export function writeForm(fields, values) {
-  const named = fields.map(({ name }, at) => [name, values[at]]);
+  const named = fields.map(({ name, choices }, at) => [
+    name,
+    // What is unticked, so that a choice that is new at the next visit starts out ticked.
+    Array.isArray(values[at]) ? { off: choices.filter((c) => !values[at].includes(c)) } : values[at],
+  ]);
   localStorage.setItem(FORM, JSON.stringify(Object.fromEntries(named)));
 }
 
@@ -66,7 +70,8 @@ export function writeForm(fields, values) {
 export function readForm(fields) {
   const kept = JSON.parse(localStorage.getItem(FORM)) ?? {};
   return fields.map(({ name, choices }) => {
-    const offered = (value) => !choices.length || choices.includes(value);
-    return [kept[name]].flat().every(offered) ? kept[name] : undefined;
+    const value = kept[name];
+    if (value?.off) return choices.filter((choice) => !value.off.includes(choice));
+    return !choices.length || choices.includes(value) ? value : undefined;
   });
 }

@@ -6,7 +6,7 @@ from hypothesis import settings
 from dssd import Engine
 from dssd.training.train import train
 from examples import word_level_model
-from tests.tiny import FixedCosts, save_model
+from tests.tiny import PROMPT, FixedCosts, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -50,3 +50,9 @@ def pack(folder, tmp_path_factory):
 @pytest.fixture(scope="session")
 def engine(load, folder, pack):
     return load(folder, pack=pack)
+
+
+@pytest.fixture(scope="session")
+def answer(engine):
+    """The ids of plain decoding."""
+    return engine.generate(PROMPT, max_new_tokens=40, drafters=()).ids

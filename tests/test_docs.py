@@ -9,10 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.browser import demo
-from dssd import defaults
-from dssd.arguments import make_parser
+import static
+from dssd.cli.arguments import make_parser
+from dssd.drafters.tree import Node, Tree
+from dssd.kernels.layout import POSITION, SLOT, path_of
+from dssd.pack import shipped
+from dssd.records.saved import from_json
 from render.figures import TERMS
+from tests.browser import demo
 from tests.tiny import REAL_MODEL
 
 ROOT = Path(__file__).parent.parent
@@ -27,7 +31,7 @@ def blocks(page, language):
 def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(
-        "\n".join(blocks(ROOT / page, "python")).replace(defaults.SHIPPED_MODELS[0], REAL_MODEL), {}
+        "\n".join(blocks(ROOT / page, "python")).replace(shipped.SHIPPED_MODELS[0], REAL_MODEL), {}
     )
     assert " True\n" in capsys.readouterr().out
 
@@ -78,3 +82,18 @@ def test_the_table_of_terms_is_the_pages():
     text = (ROOT / "docs/page.md").read_text("utf-8").replace("`", "")
     for ours, theirs in TERMS.items():
         assert " | ".join([ours, *(name or "" for name in theirs)]).replace("  ", " ") in text
+
+
+def test_the_round_that_is_followed_is_the_recorded_one():
+    run = from_json(static.read("runs/document.json").encode())
+    round_, before = run.rounds[3], [text for each in run.rounds[:3] for text in each.texts]
+    nodes, texts = [Node(0)], [before[-1], *(each.text for each in round_.tree)]
+    for each in round_.tree:
+        nodes.append(nodes[each.parent].child(each.id))
+    layout = Tree(nodes, len(run.prompt_ids) + len(before) - 1).layout().tolist()
+    picks, page = dict(zip(round_.path, round_.texts, strict=True)), ROOT / "docs/how-it-works.md"
+    for row, line in enumerate(layout):
+        mask = " ".join(str(int(other[SLOT] in path_of(line))) for other in layout)
+        cells = row, texts[row].strip(), line[POSITION], line[SLOT], f"`{mask}`"
+        expected = "| {} | {} | {} | {} | {} |".format(*cells) + f"{picks.get(row, '')} |"
+        assert expected in page.read_text("utf-8")

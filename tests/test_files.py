@@ -4,7 +4,7 @@ import pytest
 
 from dssd import InputError, open_run, save_run
 from dssd.files import write_atomically
-from tests.test_saved import FORMAT_1
+from tests.records.test_saved import FORMAT_1
 
 
 def test_a_place_that_cannot_be_written_is_an_input_error(tmp_path):

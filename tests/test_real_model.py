@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import dssd
-from dssd.defaults import SHIPPED_MODELS
-from dssd.pack import Pack
+from dssd.pack.shipped import SHIPPED_MODELS
+from dssd.pack.stored import Pack
 from tests.tiny import REAL_MODEL, in_transformers
 
 PROMPT = "Repeat this and then explain it: A rolling stone gathers no moss. 日本語 😀"

@@ -7,8 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from dssd import Draft
-from dssd.drafters.costs import CostTracker, PassCosts
+from dssd import Draft, Observes
+from dssd.planning.costs import CostTracker, PassCosts
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # With the space after an answer, nothing names an end token, and answers run to their limit.
@@ -31,6 +31,7 @@ FAMILIES = {
     "qwen3": {"family": "qwen3", "head_dim": 24, "dtype": torch.bfloat16, "shard": "40KB"},
     "qwen3, biases": {"family": "qwen3", "head_dim": 16, "attention_bias": True},
 }
+PROMPT = "the cat sat on a mat and the cat ran"
 PROSE = "one two three red fox user assistant the cat sat on a mat and ran to it 日本語 😀 é "
 
 
@@ -130,3 +131,33 @@ class Scripted:
         return [
             Draft(token, 1 / (self.decoys + 1), "draft") for token in [*tokens, self.answer[at]]
         ]
+
+
+class Watcher(Scripted):
+    """Keeps all that it is shown, with the length that the answer had by then."""
+
+    observes = Observes(top_logits=3, layers=(0, 1, -1))
+
+    def start(self, prompt_ids, sampler):
+        self.written, self.seen = 0, []
+
+    def observe(self, verified):
+        self.seen.append((verified, self.written))
+
+    def assert_saw(self, model, run):
+        for seen, written in self.seen:
+            for row, node in enumerate(seen.nodes):
+                ids = [*run.prompt_ids, *run.ids[:written], *node.path]
+                output = model(torch.tensor([ids]), output_hidden_states=True)
+                best, states = output.logits[0, -1].topk(3), output.hidden_states
+                assert seen.top_ids[row].tolist() == best.indices.tolist()
+                pairs = [
+                    (seen.top_logits[row], best.values),
+                    (seen.states[0][row], states[0][0, -1]),
+                ]
+                pairs.append((seen.states[1][row], states[1][0, -1]))
+                pairs.append(
+                    (model.model.norm(torch.tensor(seen.states[-1][row])), states[-1][0, -1])
+                )
+                for ours, theirs in pairs:
+                    torch.testing.assert_close(torch.as_tensor(ours), theirs, atol=2e-3, rtol=0)

@@ -14,7 +14,7 @@ from dssd.progress import Progress
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
-class Host:
+class GgufWriter:
     """In a process of its own, so that the conversion adds to no contender's memory."""
 
     def __init__(self, model: str, progress: Progress) -> None:

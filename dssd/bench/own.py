@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from dssd.bench.records import Plan, Turn
+from dssd.bench.contenders import WRONG
+from dssd.bench.records import Measurement, Plan
 from dssd.drafters.protocol import Draft
+from dssd.drafters.tree import Node
 from dssd.engine import Engine
 from dssd.kernels.cpu.threads import usable_cores
 from dssd.progress import Progress
 from dssd.sampling import Sampler
 from dssd.text.messages import Prompt, with_system
-from dssd.tree import Node
 
 
-class Wrong:
+class WrongDrafter:
     """The worst that a drafter can be: sure of a token that models do not write."""
 
     sources: tuple[str, ...] = ("wrong",)
@@ -28,7 +29,7 @@ class Wrong:
         return [[Draft(0, 1.0, "wrong")] for _ in nodes]
 
 
-class Host:
+class DssdEngine:
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._engine = Engine.load(plan.model, progress=progress, **plan.loading)
         names = "max_new_tokens", "temperature", "seed", "chat_template_kwargs"
@@ -70,13 +71,15 @@ class Host:
     def address(self) -> str:
         return self._engine.model.checkpoint.address
 
-    def run(self, prompt: Prompt, ids: list[int], limit: int, settings: Mapping[str, Any]) -> Turn:
+    def run(
+        self, prompt: Prompt, ids: list[int], limit: int, settings: Mapping[str, Any]
+    ) -> Measurement:
         options = {**self._options, "max_new_tokens": limit, "reuse_cache": False, **settings}
-        if options.get("drafters") == "wrong":
-            options["drafters"] = [Wrong()]
+        if named := options.get("drafters"):
+            options["drafters"] = [WrongDrafter() if each == WRONG else each for each in named]
         run = self._engine.generate(with_system(prompt, self._system), **options)
         stats, passes = run.stats, run.rounds[1:]
-        return Turn(
+        return Measurement(
             run.ids,
             stats["first_token_seconds"],
             stats["decode_seconds"],

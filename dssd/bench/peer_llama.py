@@ -7,11 +7,11 @@ from typing import Any
 import llama_cpp
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from dssd.bench.records import Turn
+from dssd.bench.records import Measurement
 from dssd.progress import Progress
 
 
-class Host:
+class LlamaCppEngine:
     def __init__(
         self,
         path: str,
@@ -45,7 +45,9 @@ class Host:
         )
         self._settings = settings
 
-    def run(self, prompt: Any, ids: list[int], limit: int, settings: Mapping[str, Any]) -> Turn:
+    def run(
+        self, prompt: Any, ids: list[int], limit: int, settings: Mapping[str, Any]
+    ) -> Measurement:
         if settings != self._settings:
             self._configure(settings)
         sampling = self._setup["sampling"]
@@ -64,4 +66,4 @@ class Host:
             answer.append(int(token))
             if token in self._ends or len(answer) == limit:
                 break
-        return Turn(answer, marks[0] - start, marks[-1] - marks[0], len(answer) - 1)
+        return Measurement(answer, marks[0] - start, marks[-1] - marks[0], len(answer) - 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from dssd.bench.records import Turn
+from dssd.bench.records import Measurement
 from dssd.progress import Progress
 
 
@@ -24,7 +24,7 @@ class _Stopwatch:
         del self.marks[0]
 
 
-class Host:
+class TransformersEngine:
     def __init__(
         self, model: str, assistant: str | None, setup: Mapping[str, Any], progress: Progress
     ) -> None:
@@ -50,7 +50,9 @@ class Host:
     def version(self) -> str:
         return f"transformers {transformers.__version__}"
 
-    def run(self, prompt: Any, ids: list[int], limit: int, settings: Mapping[str, Any]) -> Turn:
+    def run(
+        self, prompt: Any, ids: list[int], limit: int, settings: Mapping[str, Any]
+    ) -> Measurement:
         watch, given = _Stopwatch(), torch.tensor([ids], device=self._model.device)
         torch.manual_seed(self._seed)
         start = time.perf_counter()
@@ -64,4 +66,4 @@ class Host:
         )
         (first, untimed), (last, _) = watch.marks[0], watch.marks[-1]
         answer = output[0, len(ids) :].tolist()
-        return Turn(answer, first - start, last - first, len(answer) - untimed)
+        return Measurement(answer, first - start, last - first, len(answer) - untimed)

@@ -3,31 +3,31 @@
 import multiprocessing
 import signal
 import traceback
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import psutil
 
-from dssd import defaults
 from dssd.errors import InputError
 from dssd.progress import Progress
+from dssd.startup import collect_garbage_rarely
 
 SAMPLE_EVERY = 0.05  # seconds between looks at a busy process's memory
 
 
-def _serve(pipe: Any, module: str, arguments: tuple[Any, ...]) -> None:
+def _serve(pipe: Any, class_name: str, arguments: tuple[Any, ...]) -> None:
     def progress(stage: str, fraction: float) -> None:
         pipe.send(("progress", (stage, fraction)))
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
-    defaults.collect_garbage_rarely()
-    host = None
+    collect_garbage_rarely()
+    served = None
     try:
         while True:
             method, given = pipe.recv()
             try:
-                host = host or import_module(f"dssd.bench.{module}").Host(*arguments, progress)
-                pipe.send(("result", getattr(host, method)(*given)))
+                served = served or resolve_name(f"dssd.bench.{class_name}")(*arguments, progress)
+                pipe.send(("result", getattr(served, method)(*given)))
             except InputError as error:
                 pipe.send(("error", error))
             except Exception:
@@ -37,17 +37,17 @@ def _serve(pipe: Any, module: str, arguments: tuple[Any, ...]) -> None:
 
 
 class Remote:
-    """The `Host` of one of this package's modules. It is built at the first call."""
+    """An object of a class in this package, named as module:Class. The first call builds it."""
 
-    def __init__(self, module: str, arguments: tuple[Any, ...], progress: Progress) -> None:
+    def __init__(self, class_name: str, arguments: tuple[Any, ...], progress: Progress) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
-            target=_serve, args=(theirs, module, arguments), daemon=True
+            target=_serve, args=(theirs, class_name, arguments), daemon=True
         )
         self._process.start()
         theirs.close()
-        self._module, self._progress = module, progress
+        self._class_name, self._progress = class_name, progress
         self._watched = psutil.Process(self._process.pid)
         self.peak_bytes = 0  # during the last call
 
@@ -63,7 +63,9 @@ class Remote:
                 elif ready:
                     break
         except (EOFError, OSError, psutil.Error) as error:
-            raise RuntimeError(f"The process of {self._module} died. Is memory short?") from error
+            raise RuntimeError(
+                f"The process of {self._class_name} died. Is memory short?"
+            ) from error
         if message[0] == "error":
             raise message[1]
         return message[1]

@@ -1,4 +1,4 @@
-"""What a benchmark is asked, who takes part, and what each turn gives."""
+"""What a benchmark is asked, who takes part, and what is measured."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,13 +29,13 @@ class Plan:
 class Contender:
     name: str
     about: str
-    host: str  # contenders with one host share a process
+    process: str  # contenders may share one
     baseline: str  # the contender that is its own plain decoding
     settings: Sequence[Mapping[str, Any]] = ({},)  # the warm-up finds the fastest of these
 
 
 @dataclass(frozen=True)
-class Turn:
+class Measurement:
     """One contender's answer to one prompt."""
 
     ids: list[int]
@@ -52,9 +52,9 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Heat:
-    """One prompt, and everyone's turn at it."""
+class Trial:
+    """One prompt, and everyone's answer to it."""
 
     task: str
     prompt_tokens: int
-    turns: Mapping[str, Turn]
+    measurements: Mapping[str, Measurement]

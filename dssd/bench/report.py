@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dssd.bench.records import DRAFTING, PLAIN, Contender, Heat, Turn
+from dssd.bench.records import DRAFTING, PLAIN, Contender, Measurement, Trial
+from dssd.records.generation import acceptance_by_depth
 
 FORMAT = 1
 DEPTHS = 6
@@ -16,34 +17,36 @@ def _ratio(above: float | None, below: float | None) -> float | None:
     return above / below if above and below else None
 
 
-def _rate(turns: Sequence[Turn]) -> float | None:
-    return _ratio(sum(t.timed_tokens for t in turns), sum(t.decode_seconds for t in turns))
+def _rate(measurements: Sequence[Measurement]) -> float | None:
+    return _ratio(
+        sum(t.timed_tokens for t in measurements), sum(t.decode_seconds for t in measurements)
+    )
 
 
-def _whole_rate(turns: Sequence[Turn]) -> float | None:
+def _whole_rate(measurements: Sequence[Measurement]) -> float | None:
     """A peer's answers may differ in length, so time is compared per token."""
-    seconds = sum(t.first_token_seconds + t.decode_seconds for t in turns)
-    return _ratio(sum(len(t.ids) for t in turns), seconds)
+    seconds = sum(t.first_token_seconds + t.decode_seconds for t in measurements)
+    return _ratio(sum(len(t.ids) for t in measurements), seconds)
 
 
-def _figures(contender: Contender, heats: Sequence[Heat]) -> dict[str, Any]:
+def _figures(contender: Contender, trials: Sequence[Trial]) -> dict[str, Any]:
     """Every ratio is over just the prompts that this contender ran."""
     own, plain, baseline, drafting = (
-        [heat.turns[name] for heat in heats]
+        [trial.measurements[name] for trial in trials]
         for name in (contender.name, PLAIN, contender.baseline, DRAFTING)
     )
     each = [_ratio(_rate([a]), _rate([b])) for a, b in zip(own, plain, strict=True)]
     spread = np.percentile([x for x in each if x], [0, 25, 50, 75, 100]) if any(each) else None
     passes, waits = sum(len(t.rounds) for t in own), [t.first_token_seconds for t in own]
     return {
-        "prompts": len(heats),
+        "prompts": len(trials),
         "tokens_per_s": _rate(own),
         "speedup": _ratio(_rate(own), _rate(plain)),
         "speedup_quartiles": None if spread is None else spread.tolist(),
         "dssd_lead": _ratio(_rate(drafting), _rate(own)),
         "tau": _ratio(sum(sum(t.rounds) for t in own), passes),
         "first_token_seconds": float(np.mean(waits)),
-        "prefill_tokens_per_s": _ratio(sum(heat.prompt_tokens for heat in heats), sum(waits)),
+        "prefill_tokens_per_s": _ratio(sum(trial.prompt_tokens for trial in trials), sum(waits)),
         "end_to_end_speedup": _ratio(_whole_rate(own), _whole_rate(plain)),
         "peak_mb": max(t.peak_bytes for t in own) / 1e6,
         "identical": sum(a.ids == b.ids for a, b in zip(own, baseline, strict=True)),
@@ -51,15 +54,15 @@ def _figures(contender: Contender, heats: Sequence[Heat]) -> dict[str, Any]:
     }
 
 
-def _drafting(heats: Sequence[Heat]) -> dict[str, Any] | None:
+def _drafting(trials: Sequence[Trial]) -> dict[str, Any] | None:
     """What a round brought, and what it cost in plain passes."""
-    own, plain = ([heat.turns[name] for heat in heats] for name in (DRAFTING, PLAIN))
-    rounds, rate = np.array([size for turn in own for size in turn.rounds]), _rate(plain)
+    own, plain = ([trial.measurements[name] for trial in trials] for name in (DRAFTING, PLAIN))
+    rounds, rate = np.array([size for measured in own for size in measured.rounds]), _rate(plain)
     if not (len(rounds) and rate):
         return None
     return {
         "tau": float(rounds.mean()),
-        "acceptance_by_depth": [float((rounds > depth).mean()) for depth in range(1, DEPTHS + 1)],
+        "acceptance_by_depth": acceptance_by_depth(rounds.tolist(), DEPTHS),
         "rows": sum(t.rows for t in own) / len(rounds),
         "round_cost": sum(t.decode_seconds for t in own) * rate / len(rounds),
         "drafting_cost": sum(t.draft_seconds for t in own) * rate / len(rounds),
@@ -109,21 +112,21 @@ def _verdict(
 def report(
     setup: Mapping[str, Any],
     contenders: Sequence[Contender],
-    heats: Sequence[Heat],
+    trials: Sequence[Trial],
     left_out: Mapping[str, int],
 ) -> dict[str, Any]:
     described = {}
     for contender in contenders:
-        ran = [heat for heat in heats if contender.name in heat.turns]
-        tasks = {heat.task: [each for each in ran if each.task == heat.task] for heat in ran}
+        ran = [trial for trial in trials if contender.name in trial.measurements]
+        tasks = {trial.task: [each for each in ran if each.task == trial.task] for trial in ran}
         described[contender.name] = {
             "about": contender.about,
             "settings": contender.settings[0],
             "overall": _figures(contender, ran),
             "tasks": {task: _figures(contender, group) for task, group in tasks.items()},
         }
-    cut = sum(heat.turns[PLAIN].finish_reason != "stop" for heat in heats)
-    counts, drafting = {"measured": len(heats), "hit_limit": cut, **left_out}, _drafting(heats)
+    cut = sum(trial.measurements[PLAIN].finish_reason != "stop" for trial in trials)
+    counts, drafting = {"measured": len(trials), "hit_limit": cut, **left_out}, _drafting(trials)
     return {
         "format": FORMAT,
         "setup": setup,

@@ -11,12 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from dssd import defaults
-from dssd.bench.lineup import OWN, line_up
+from dssd.bench.contenders import OWN, choose_contenders
 from dssd.bench.process import Remote
-from dssd.bench.records import Contender, Heat, Plan, Turn
+from dssd.bench.records import Contender, Measurement, Plan, Trial
 from dssd.bench.report import report
 from dssd.errors import InputError, check_number
+from dssd.pack.shipped import SHIPPED_MODELS, SMALLEST_MODEL
 from dssd.progress import Progress, silent
 from dssd.text.prompt_file import Entry, read_prompts
 
@@ -45,39 +45,43 @@ def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
             check_number(name, vars(plan)[name], int, least=1)
     entries = read_prompts(plan.prompts or FOLDER / "prompts.jsonl")
     with ExitStack() as stack:
-        arena = _Arena(plan, stack, progress)
-        trained = set(arena.own.call("trained_on"))
+        benchmark = _Benchmark(plan, stack, progress)
+        trained = set(benchmark.own.call("trained_on"))
         fresh = [entry for entry in entries if trained.isdisjoint(entry.hashes)]
         if not fresh:
             raise InputError("The pack was trained on all of these prompts. Use others.")
-        prompts = [(entry, arena.encode(entry)) for entry in choose_evenly(fresh, plan.count)]
-        arena.warm_up(max(len(ids) for _, ids in prompts))
+        prompts = [(entry, benchmark.encode(entry)) for entry in choose_evenly(fresh, plan.count)]
+        benchmark.warm_up(max(len(ids) for _, ids in prompts))
 
-        heats: list[Heat] = []
+        trials: list[Trial] = []
         with suppress(KeyboardInterrupt):
             for number, (entry, ids) in enumerate(prompts):
-                turns, order = dict[str, Turn](), arena.order(number)
+                measurements, order = dict[str, Measurement](), benchmark.order(number)
                 for contender in order:
-                    progress("Taking turns", (number + len(turns) / len(order)) / len(prompts))
-                    turns[contender.name] = arena.turn(contender, entry, ids, plan.max_new_tokens)
-                heats.append(Heat(entry.task, len(ids), turns))
+                    progress(
+                        "Taking turns", (number + len(measurements) / len(order)) / len(prompts)
+                    )
+                    measurements[contender.name] = benchmark.measure(
+                        contender, entry, ids, plan.max_new_tokens
+                    )
+                trials.append(Trial(entry.task, len(ids), measurements))
             progress("Taking turns", 1)
-    if not heats:
+    if not trials:
         raise KeyboardInterrupt
-    counts = {"trained_on": len(entries) - len(fresh), "unfinished": len(prompts) - len(heats)}
-    return report(arena.setup | arena.notes, arena.contenders, heats, counts)
+    counts = {"trained_on": len(entries) - len(fresh), "unfinished": len(prompts) - len(trials)}
+    return report(benchmark.setup | benchmark.notes, benchmark.contenders, trials, counts)
 
 
-class _Arena:
+class _Benchmark:
     def __init__(self, plan: Plan, stack: ExitStack, progress: Progress) -> None:
         self._plan, self._stack, self._progress = plan, stack, progress
         self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="dssd-bench-")))
-        self.own = self._start("own", plan)
-        self._hosts = {OWN: self.own}
+        self.own = self._start("own:DssdEngine", plan)
+        self._processes = {OWN: self.own}
         self.setup: dict[str, Any] = self.own.call("describe")
         self._context: int = self.own.call("context")
         self._assistant = plan.assistant or self.own.call("assistant") or _assistant_for(plan.model)
-        self.contenders = line_up(plan, self.setup, bool(self._assistant))
+        self.contenders = choose_contenders(plan, self.setup, bool(self._assistant))
         self.notes: dict[str, Any] = {"max_new_tokens": plan.max_new_tokens, "peers": []}
         if not (find_spec("llama_cpp") and find_spec("gguf") and self.setup["family"] == "llama"):
             kept = [each for each in self.contenders if not each.name.startswith("llama.cpp")]
@@ -100,12 +104,14 @@ class _Arena:
 
         for index, contender in enumerate(self.contenders):
             self._progress("Warming up", index / len(self.contenders))
-            if contender.host not in self._hosts:
-                host = self._hosts[contender.host] = self._start_peer(contender.name, context)
-                self.notes["peers"] = sorted({*self.notes["peers"], host.call("version")})
+            if contender.process not in self._processes:
+                process = self._processes[contender.process] = self._start_peer(
+                    contender.name, context
+                )
+                self.notes["peers"] = sorted({*self.notes["peers"], process.call("version")})
             tried = [replace(contender, settings=[settings]) for settings in contender.settings]
             for entry, ids in prompts[:1]:
-                self.turn(tried[0], entry, ids, 8)
+                self.measure(tried[0], entry, ids, 8)
             if len(tried) > 1:
                 self.contenders[index] = min(tried, key=lambda each: self._pace(each, prompts))
         self._progress("Warming up", 1)
@@ -117,18 +123,22 @@ class _Arena:
         turned = running[number % len(running) :] + running[: number % len(running)]
         return turned[::-1] if number // len(running) % 2 else turned
 
-    def turn(self, contender: Contender, entry: Entry, ids: list[int], limit: int) -> Turn:
-        host, limit = self._hosts[contender.host], min(limit, self._context - len(ids))
-        turn: Turn = host.call("run", entry.prompt, ids, limit, contender.settings[0])
-        return replace(turn, peak_bytes=host.peak_bytes)
+    def measure(
+        self, contender: Contender, entry: Entry, ids: list[int], limit: int
+    ) -> Measurement:
+        process, limit = self._processes[contender.process], min(limit, self._context - len(ids))
+        measured: Measurement = process.call("run", entry.prompt, ids, limit, contender.settings[0])
+        return replace(measured, peak_bytes=process.peak_bytes)
 
     def _pace(self, contender: Contender, prompts: Sequence[tuple[Entry, list[int]]]) -> float:
         """Seconds a token: of decoding, or of the prefill if the benchmark has nothing else."""
         limit = min(WARM_UP_TOKENS, self._plan.max_new_tokens)
-        turns = [self.turn(contender, entry, ids, limit) for entry, ids in prompts]
+        measurements = [self.measure(contender, entry, ids, limit) for entry, ids in prompts]
         if limit == 1:
-            return sum(turn.first_token_seconds for turn in turns)
-        return sum(t.decode_seconds for t in turns) / max(1, sum(t.timed_tokens for t in turns))
+            return sum(measured.first_token_seconds for measured in measurements)
+        return sum(t.decode_seconds for t in measurements) / max(
+            1, sum(t.timed_tokens for t in measurements)
+        )
 
     def _start(self, module: str, *arguments: Any) -> Remote:
         return self._stack.enter_context(closing(Remote(module, arguments, self._progress)))
@@ -137,16 +147,20 @@ class _Arena:
         setup: Mapping[str, Any] = self.setup
         if name.startswith("transformers"):
             assistant = self._assistant if name.endswith("assistant") else None
-            return self._start("peer_transformers", self.own.call("address"), assistant, setup)
+            return self._start(
+                "peer_transformers:TransformersEngine", self.own.call("address"), assistant, setup
+            )
         quantized = name.endswith("q8")
         path = self._folder / ("q8_0.gguf" if quantized else "f16.gguf")
         if not path.exists():
-            with closing(Remote("gguf_file", (self._plan.model,), self._progress)) as writer:
+            with closing(
+                Remote("gguf_file:GgufWriter", (self._plan.model,), self._progress)
+            ) as writer:
                 writer.call("write", path, quantized)
-        return self._start("peer_llama", str(path), context, setup)
+        return self._start("peer_llama:LlamaCppEngine", str(path), context, setup)
 
 
 def _assistant_for(model: str) -> str | None:
     """The smallest of the shipped family drafts for the others."""
-    family = defaults.SHIPPED_MODELS
-    return defaults.SMALLEST_MODEL if model in family and model != defaults.SMALLEST_MODEL else None
+    family = SHIPPED_MODELS
+    return SMALLEST_MODEL if model in family and model != SMALLEST_MODEL else None

@@ -1,1 +1,1 @@
-"""Cheap guesses at the next tokens, and the planner that merges them into one tree."""
+"""A drafter cheaply proposes the next tokens. Its drafts form a tree, which one pass verifies."""

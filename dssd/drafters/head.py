@@ -1,4 +1,7 @@
-"""Drafts by leaving the model early: its first layers run on a token, then the head guesses."""
+"""Drafts by leaving the model early: its first layers run on a token, then the head drafts.
+
+The head itself is in dssd/model/head.py. Here it gets its inputs, and the tokens to score.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,14 +13,15 @@ import torch
 from numpy.typing import NDArray
 
 from dssd.drafters.neural import Slots
-from dssd.generation import shared_length
+from dssd.drafters.protocol import SOURCES
+from dssd.drafters.tree import Node
 from dssd.kernels.layout import PREVIOUS
 from dssd.kernels.protocol import Activations, Floats, Linear, Matrix, Ops, Table
 from dssd.model.head import estimate_final
 from dssd.model.runner import CHUNK_ROWS, MAX_TREE, Runner, chunks
 from dssd.model.transformer import Layer, Model, forward, read_layer, read_output
-from dssd.pack import Pack
-from dssd.tree import Node
+from dssd.pack.stored import Pack
+from dssd.records.generation import shared_length
 
 CONTEXT_TOKENS = 512  # the newest rare tokens of the text, scored beside the frequent ones
 CALLS = 2  # to the head in a usual round
@@ -102,7 +106,7 @@ class ShortList:
 class HeadNetwork:
     """Its drafts borrow the runner's slots past the text, which verification then overwrites."""
 
-    sources: tuple[str, ...] = ("head", "star")
+    sources: tuple[str, ...] = SOURCES["head"]
     fastest_call = math.inf
 
     def __init__(self, weights: HeadWeights, runner: Runner, exit_layer: int) -> None:
@@ -130,7 +134,7 @@ class HeadNetwork:
             return [ops.linear(estimate, matrix) for matrix in self._short_list.matrices]
 
         self._exit_early = kernels.compile(exit_early, 1) if exits else None
-        # After a verified token the head reads the true final state; after a draft, its own guess.
+        # After a verified token the head reads the true final state; after a draft, its estimate.
         self._follow = kernels.compile(partial(run_head, runner.finals), CHUNK_ROWS)
         self._score = kernels.compile(score, 1)
         self._run_ahead = kernels.compile(

@@ -8,18 +8,18 @@ from numpy.typing import NDArray
 
 from dssd.compiling import cached_jit
 from dssd.drafters.protocol import Draft
+from dssd.drafters.tree import Node
 from dssd.kernels.layout import Layout, branches
 from dssd.kernels.protocol import Floats
 from dssd.sampling import Keys, Sampler, noise
-from dssd.tree import Node
 
-CANDIDATES, BELIEFS = 4, 32  # tokens that are proposed, and that the judge is told of
-REACH = 7.0  # a token whose logit is further behind the best counts as having no chance
+CANDIDATES, SCORED = 4, 32  # tokens that are proposed, and that the scorer is told of
+REACH = 7.0  # a token whose logit is further behind the best counts as having no probability
 
 
 class Network(Protocol):
     sources: tuple[str, ...]  # of its first choice, and of the others if that differs
-    coverage: float  # the chance that the model's pick is among its tokens
+    coverage: float  # the probability that the model's pick is among its tokens
     fastest_call: float  # seconds, in any run so far
 
     @property
@@ -37,8 +37,8 @@ class Network(Protocol):
     def commit(self, ids: Sequence[int]) -> None: ...
 
     def logits(self, nodes: Sequence[Node]) -> Floats | None:
-        """[nodes, tokens], scaled to give the chance of being the greedy pick. None if it is out
-        of room."""
+        """[nodes, tokens], scaled to give the probability of being the greedy pick. None if it is
+        out of room."""
 
 
 class Slots:
@@ -65,12 +65,12 @@ class Slots:
 def _likeliest(
     logits: Floats, tokens: NDArray[np.int64], coverage: float, temperature: float, keys: Keys
 ) -> tuple[list[int], list[float]]:
-    """The best tokens in order, and their chances. It leans the way that the model's noise will."""
+    """The best tokens in order, and their probabilities, with the noise that the model will add."""
     peak = np.float32(-np.inf)
     for logit in logits:
         if logit > peak:
             peak = logit
-    rows, scores = np.zeros(BELIEFS + 1, np.int64), np.full(BELIEFS + 1, -np.inf)
+    rows, scores = np.zeros(SCORED + 1, np.int64), np.full(SCORED + 1, -np.inf)
     kept, total = 0, 0.0
     for row in range(len(logits)):
         if logits[row] >= peak - REACH:
@@ -78,13 +78,13 @@ def _likeliest(
             if temperature:
                 score += min(temperature, 8.0) * noise(keys, tokens[row])
             total += np.exp(score)
-            at, kept = kept, min(kept + 1, BELIEFS)
+            at, kept = kept, min(kept + 1, SCORED)
             while at and scores[at - 1] < score:
                 rows[at], scores[at] = rows[at - 1], scores[at - 1]
                 at -= 1
             rows[at], scores[at] = row, score
-    chances = [coverage * np.exp(score) / total for score in scores[:kept]]
-    return [tokens[row] for row in rows[:kept]], chances
+    probabilities = [coverage * np.exp(score) / total for score in scores[:kept]]
+    return [tokens[row] for row in rows[:kept]], probabilities
 
 
 class NeuralDrafter:
@@ -94,8 +94,8 @@ class NeuralDrafter:
         self.network, self.sources = network, network.sources
         self._by_rank = (self.sources[0], *self.sources[-1:] * (CANDIDATES - 1))
         self._sampler, self._length = Sampler(), 0
-        # For each node of this round, every token that has a chance. Not all are proposed.
-        self.beliefs: dict[Node, Mapping[int, float]] = {}
+        # For each node of this round, every token that has a probability. Not all are proposed.
+        self.distributions: dict[Node, Mapping[int, float]] = {}
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
         self._sampler, self._length = sampler, len(prompt_ids)
@@ -105,7 +105,7 @@ class NeuralDrafter:
 
     def commit(self, ids: Sequence[int]) -> None:
         self._length += len(ids)
-        self.beliefs.clear()
+        self.distributions.clear()
         self.network.commit(ids)
 
     def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
@@ -114,9 +114,9 @@ class NeuralDrafter:
         temperature, drafts = float(self._sampler.temperature), []
         for row, node in zip(logits, nodes, strict=True):
             keys = self._sampler.keys(self._length + len(node.path)) if temperature else (0, 0)
-            tokens, chances = _likeliest(
+            tokens, probabilities = _likeliest(
                 row, self.network.tokens, self.network.coverage, temperature, keys
             )
-            self.beliefs[node] = dict(zip(tokens, chances, strict=True))
-            drafts.append(list(map(Draft, tokens, chances, self._by_rank)))
+            self.distributions[node] = dict(zip(tokens, probabilities, strict=True))
+            drafts.append(list(map(Draft, tokens, probabilities, self._by_rank)))
         return drafts

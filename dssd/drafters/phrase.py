@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it usually did in the model's earlier writing."""
+"""Drafts what usually followed the last few tokens in text that the model wrote earlier."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dssd.compiling import cached_jit
-from dssd.drafters.protocol import Draft
-from dssd.phrases import LONGEST, Phrases
+from dssd.drafters.protocol import SOURCES, Draft
+from dssd.drafters.tree import Node
+from dssd.pack.phrases import LONGEST, Phrases
 from dssd.sampling import Sampler
-from dssd.tree import Node
 
 CANDIDATES = 4
 SAMPLES = 64  # of one length's matches, evenly spaced, so that the work is bounded
 # Matches of one length give a token count / (total + DOUBT + VARIETY * kinds of token) of the
-# probability that longer ones left. The judge corrects these rough figures.
+# probability that longer ones left. The scorer corrects these rough figures.
 DOUBT, VARIETY = 0.5, 1.0
 
 
@@ -36,7 +36,7 @@ def _first_at_least(
 def _followers(
     ids: NDArray[Any], order: NDArray[np.int32], tail: tuple[int, ...]
 ) -> list[tuple[int, float]]:
-    """The likeliest tokens after `tail`, with their chances."""
+    """The likeliest tokens after `tail`, with their probabilities."""
     ranges = [(0, len(order))]
     for back in range(1, len(tail) + 1):
         (low, high), token = ranges[-1], tail[len(tail) - back]
@@ -46,7 +46,7 @@ def _followers(
             break
         ranges.append((low, high))
 
-    tokens, chances = np.full(LONGEST * SAMPLES, -1), np.zeros(LONGEST * SAMPLES)
+    tokens, probabilities = np.full(LONGEST * SAMPLES, -1), np.zeros(LONGEST * SAMPLES)
     known, left, matches = 0, 1.0, 0
     for low, high in ranges[:0:-1]:
         if high - low == matches or left < 0.05:  # it has nothing to add
@@ -62,19 +62,19 @@ def _followers(
             counts[at] += 1
         weight = left / (size + DOUBT + VARIETY * np.count_nonzero(counts))
         for at in range(known):
-            chances[at] += weight * counts[at]
+            probabilities[at] += weight * counts[at]
         left -= weight * size
 
     best = []
     for _ in range(min(CANDIDATES, known)):
-        at = int(chances[:known].argmax())
-        best.append((tokens[at], chances[at]))
-        chances[at] = -1
+        at = int(probabilities[:known].argmax())
+        best.append((tokens[at], probabilities[at]))
+        probabilities[at] = -1
     return best
 
 
 class PhraseDrafter:
-    sources: tuple[str, ...] = ("phrase",)
+    sources: tuple[str, ...] = SOURCES["phrase"]
     costly = False
 
     def __init__(self, phrases: Phrases) -> None:
@@ -91,4 +91,6 @@ class PhraseDrafter:
     def propose(self, nodes: Sequence[Node]) -> list[list[Draft]]:
         tails = ((self._tail + node.path)[-LONGEST:] for node in nodes)
         found = (_followers(self._ids, self._order, tail) for tail in tails)
-        return [[Draft(token, chance, "phrase") for token, chance in best] for best in found]
+        return [
+            [Draft(token, probability, "phrase") for token, probability in best] for best in found
+        ]

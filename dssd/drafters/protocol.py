@@ -1,16 +1,43 @@
 """What a drafter is. Whatever it proposes, it can change only the speed, never the text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
+from dssd.drafters.tree import Node
 from dssd.sampling import Sampler
-from dssd.tree import Node
+
+# The built-in drafters, and the sources that their drafts are credited to.
+SOURCES = {"copy": ("copy",), "head": ("head", "star"), "phrase": ("phrase",), "draft": ("draft",)}
 
 
 class Draft(NamedTuple):
     token: int
     probability: float  # that the model picks it, if it gets this far
     source: str
+
+
+@dataclass(frozen=True)
+class Observes:
+    """What a drafter asks to see of each pass. A drafter that has one as its `observes` also has a
+    method `observe(verified)`, which is called before each `commit`."""
+
+    top_logits: int = 0  # so many of the best, for each node
+    layers: tuple[int, ...] = ()  # the states after so many layers. -1 is after the last.
+
+
+@dataclass(frozen=True)
+class Verified:
+    """One pass, with a row for each node. After the prefill, that is the prompt's last token."""
+
+    nodes: Sequence[Node]  # the root first
+    accepted: Sequence[int]  # the rows of the root and of the drafts that were kept
+    top_ids: NDArray[np.int64]  # [nodes, top_logits]: what may follow each node, best first
+    top_logits: NDArray[np.float32]  # the same, before any penalty or temperature
+    states: Mapping[int, NDArray[np.float32]]  # by layer: [nodes, hidden]
 
 
 @runtime_checkable

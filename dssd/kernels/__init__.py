@@ -14,7 +14,7 @@ from dssd.errors import InputError, first_line
 from dssd.kernels.check import check_kernels
 from dssd.kernels.protocol import Kernels
 from dssd.kernels.reference import ReferenceKernels
-from dssd.records import Setup
+from dssd.records.parts import Setup
 
 
 def choose_kernels(device: str = "auto", kernels: str = "auto") -> Kernels:

@@ -11,7 +11,14 @@ a line per row, so that a device receives it in one copy:
     PREFIX     it sees slots 0 .. PREFIX - 1, which hold positions 0 .. PREFIX - 1 ...
     PATH ...   ... and then these POSITION + 1 - PREFIX slots: its ancestors, and last itself
 
-Rows of one sequence are adjacent.
+Rows of one sequence are adjacent. After 5 cached tokens, a root "red" with the drafts "fox" and
+"cat", and "ran" under "fox", is this layout. Siblings share a position, but never a slot:
+
+    TOKEN  POSITION  SLOT  PREVIOUS  PREFIX  PATH
+    red       5       5       4        5     5
+    fox       6       6       5        5     5 6
+    cat       6       7       5        5     5 7
+    ran       7       8       6        5     5 6 8
 """
 
 from collections.abc import Sequence

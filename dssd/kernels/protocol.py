@@ -27,8 +27,6 @@ type Activations = Any
 Floats = NDArray[np.float32]
 # Its results are float32 [rows, width] on the host, valid until the program's next call.
 Program = Callable[[Layout], list[Floats]]
-# Runs a tree after a text, and gives the model's pick by row. The tree's slots are consecutive.
-Picker = Callable[[Layout, Sampler, Sequence[int]], Callable[[int], int]]
 # Packs these ascending slots of the first sequence together, from the given slot on.
 Mover = Callable[[Sequence[int], int], None]
 
@@ -87,6 +85,18 @@ class Attention:
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
 
 
+class Picker(Protocol):
+    def __call__(
+        self,
+        layout: Layout,
+        sampler: Sampler,
+        text: Sequence[int],
+        look: Callable[[torch.Tensor], None] | None = None,
+    ) -> Callable[[int], int]:
+        """Run a tree after a text, and give the model's pick by row. The tree's slots are
+        consecutive. `look` is shown the logits [rows, vocabulary] first, on their device."""
+
+
 class Ops(Protocol):
     """The operations of one pass. Activations are float32 [rows, width]."""
 
@@ -141,7 +151,7 @@ class Kernels(Protocol):
     def compile(self, compute: Callable[[Ops], Sequence[Activations]], max_rows: int) -> Program:
         """A program that runs `compute` on up to `max_rows` rows."""
 
-    def picker(self, program: Any, vocabulary: int) -> Picker:
+    def picker(self, program: Any, vocabulary: int, /) -> Picker:
         """For a program of these kernels whose one result is logits."""
 
     def synchronize(self) -> None:

@@ -103,8 +103,15 @@ def _batch(layout: Layout, device: torch.device, window: int) -> tuple[Tensor, T
 def pick_on_host(program: Program, vocabulary: int) -> Picker:
     """Only the rows that the walk down the tree reaches are looked at."""
 
-    def run(layout: Layout, sampler: Sampler, text: Sequence[int]) -> Callable[[int], int]:
+    def run(
+        layout: Layout,
+        sampler: Sampler,
+        text: Sequence[int],
+        look: Callable[[Tensor], None] | None = None,
+    ) -> Callable[[int], int]:
         (logits,), lines = program(layout), layout.tolist()
+        if look:
+            look(torch.from_numpy(logits))
 
         def pick(row: int) -> int:
             line, first = lines[row], lines[0][SLOT]

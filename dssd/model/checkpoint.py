@@ -12,7 +12,6 @@ from dssd.model import tokenizer
 from dssd.model.architecture import count_weights, read_attention, read_context, refuse_unsupported
 from dssd.model.folder import Folder
 from dssd.model.weights import WEIGHT_TYPES, Weights
-from dssd.options import Options
 from dssd.progress import Progress, silent
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
@@ -44,13 +43,13 @@ class Checkpoint:
             self.config: Any = AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
             self.attention = read_attention(self.name, self.config)
             self.context = read_context(self.config)
-        self.sampling = Options.of_checkpoint(generation, f"{source} of {self.name}")
+        self.generation_settings, self.generation_file = generation, f"{source} of {self.name}"
         self.tokenizer: Any = tokenizer.load_tokenizer(folder)
 
         named = generation.get("eos_token_id", self.config.eos_token_id)
         ends = named if isinstance(named, list) else [named]
         if not all(isinstance(end, int | None) for end in ends):
-            raise InputError(f"In {source} of {self.name}, eos_token_id is {quoted(named)}.")
+            raise InputError(f"In {self.generation_file}, eos_token_id is {quoted(named)}.")
         known = range(self.config.vocab_size)
         self.end_ids = frozenset(
             end

@@ -1,4 +1,15 @@
-"""The exit head: one narrow decoder layer that guesses the final state from an early one."""
+"""The exit head: one narrow decoder layer that estimates the model's final state for a token.
+
+The model's last pass ended with a state for "the", and picked "red". What follows "red" would take
+another pass. The head instead reads what is at hand: the embedding of "red", the final state of
+"the", and perhaps the state of "red" after a few layers, which is the early exit.
+
+    head(embedding of "red", final state of "the")  ≈  final state of "red"   → drafts "fox"
+    head(embedding of "fox", that estimate)         ≈  final state of "fox"   → drafts "ran"
+
+The model's own output matrix turns each estimate into logits. Feeding an estimate back in drafts
+further ahead, a little less accurately each time.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

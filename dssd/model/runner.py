@@ -1,11 +1,16 @@
 """One text's cache, and the passes of the full model that fill it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from dssd.generation import shared_length
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
 from dssd.kernels.layout import Layout, chain
-from dssd.kernels.protocol import Activations, Floats, Ops
+from dssd.kernels.protocol import Activations, Cache, Floats, Ops, Picker, Program, Table
 from dssd.model.transformer import Model, forward
+from dssd.records.generation import shared_length
 from dssd.sampling import Sampler
 
 CHUNK_ROWS = 96  # of a prefill: enough to be bound by arithmetic
@@ -19,6 +24,28 @@ def chunks(ids: Sequence[int], start: int = 0) -> Iterator[Layout]:
         yield chain(ids[at : at + CHUNK_ROWS], at)
 
 
+def _forward(
+    model: Model, cache: Cache, tables: Mapping[int, Table], score: bool = True
+) -> Callable[[Ops], list[Activations]]:
+    """A pass that stores its states in the tables, by layer, and gives logits if it is to score."""
+
+    def compute(ops: Ops) -> list[Activations]:
+        states = forward(ops, model.embedding, model.layers, cache, list(tables))
+        for table, state in zip(tables.values(), states, strict=True):
+            ops.store(table, state)
+        return [ops.linear(ops.load(tables[model.depth]), model.output)] if score else []
+
+    return compute
+
+
+class Observation(NamedTuple):
+    """More of a pass than its picks, with a row for each of its rows."""
+
+    top_ids: NDArray[np.int64]
+    top_logits: Floats
+    states: dict[int, Floats]  # by layer
+
+
 class Runner:
     """Besides keys and values, it keeps each slot's state at the exit layers and at the end."""
 
@@ -26,27 +53,33 @@ class Runner:
         self.model, self.slots = model, context + SPARE_SLOTS
         self.cached: list[int] = []  # the text that is known to be in place
         kernels = model.kernels
-        self.cache = cache = kernels.cache(model.attention, model.depth, self.slots)
+        self.cache = kernels.cache(model.attention, model.depth, self.slots)
         self.exits = {layer: kernels.table(self.slots, model.hidden) for layer in exit_layers}
-        self.finals = finals = kernels.table(self.slots, model.hidden)
-        tables = (*self.exits.values(), self.finals)
+        self.finals = kernels.table(self.slots, model.hidden)
+        self._tables = tables = {**self.exits, model.depth: self.finals}
 
-        taps = (*self.exits, model.depth)
-
-        def read(ops: Ops) -> list[Activations]:
-            states = forward(ops, model.embedding, model.layers, cache, taps)
-            for table, state in zip(tables, states, strict=True):
-                ops.store(table, state)
-            return []
-
-        def score(ops: Ops) -> list[Activations]:
-            return [ops.linear(ops.load(finals), model.output)]
-
-        self._read = kernels.compile(read, CHUNK_ROWS)
-        self._verify = kernels.compile(lambda ops: read(ops) + score(ops), MAX_TREE)
+        self._read = kernels.compile(_forward(model, self.cache, tables, score=False), CHUNK_ROWS)
+        self._verify = kernels.compile(_forward(model, self.cache, tables), MAX_TREE)
         self._pick = kernels.picker(self._verify, model.vocab)
-        self._pick_first = kernels.picker(kernels.compile(score, 1), model.vocab)
-        self._move = kernels.mover(cache, tables)
+        finals = self.finals
+        score = kernels.compile(lambda ops: [ops.linear(ops.load(finals), model.output)], 1)
+        self._pick_first = kernels.picker(score, model.vocab)
+        self._move = kernels.mover(self.cache, list(tables.values()))
+
+        self.observation: Observation | None = None  # of the last pick, while it is observing
+        self._observing: tuple[int, tuple[int, ...]] | None = None
+        self._observers: dict[tuple[int, ...], tuple[Picker, Program]] = {}  # by layers
+
+    def observe(self, top_logits: int = 0, layers: tuple[int, ...] = ()) -> None:
+        """From now on, each pick leaves an `observation`. With no arguments, that ends."""
+        self._observing = (top_logits, layers) if top_logits or layers else None
+        self.observation, model, kernels = None, self.model, self.model.kernels
+        if layers and layers not in self._observers:
+            new = (layer for layer in layers if layer not in self._tables)
+            tables = self._tables | {at: kernels.table(self.slots, model.hidden) for at in new}
+            verify = kernels.compile(_forward(model, self.cache, tables), MAX_TREE)
+            fetch = kernels.compile(lambda ops: [ops.load(tables[at]) for at in layers], MAX_TREE)
+            self._observers = {layers: (kernels.picker(verify, model.vocab), fetch)}
 
     def rewind(self, ids: Sequence[int]) -> None:
         """Keep only as much of the cached text as these ids start with."""
@@ -64,11 +97,21 @@ class Runner:
 
     def pick_after(self, text: Sequence[int], sampler: Sampler) -> int:
         """The token after a text that has been read."""
-        return self._pick_first(chain(text[-1:], len(text) - 1), sampler, text)(0)
+        last = chain(text[-1:], len(text) - 1)
+        if self._observing:  # the prefill has not kept all that is asked for
+            return self.pick(last, text, sampler)(0)
+        return self._pick_first(last, sampler, text)(0)
 
     def pick(self, tree: Layout, text: Sequence[int], sampler: Sampler) -> Callable[[int], int]:
         """Cache a tree's rows. The result gives the model's pick after each."""
-        return self._pick(tree, sampler, text)
+        if self._observing is None:
+            return self._pick(tree, sampler, text)
+        (count, layers), best = self._observing, list[Tensor]()
+        picker, fetch = self._observers[layers] if layers else (self._pick, lambda _: [])
+        picks = picker(tree, sampler, text, lambda logits: best.extend(logits.topk(count)))
+        states = {layer: rows.copy() for layer, rows in zip(layers, fetch(tree), strict=True)}
+        self.observation = Observation(best[1].cpu().numpy(), best[0].cpu().numpy(), states)
+        return picks
 
     def verify(self, layout: Layout) -> Floats:
         """Cache these rows and return their logits [rows, vocabulary]."""

@@ -5,8 +5,8 @@ from contextlib import aclosing
 from typing import Any
 
 from dssd.errors import InputError
-from dssd.generation import Generation
-from dssd.serving.job import Order
+from dssd.records.generation import Generation
+from dssd.serving.job import JobRequest
 from dssd.serving.watch import watch
 from dssd.serving.worker import Worker
 
@@ -14,21 +14,21 @@ FIGURES = ("text", "ids", "sources", "finish_reason", "seed", "decode_tokens_per
 COMPARISON = ("speedup", "end_to_end_speedup", "identical", "drifted")
 
 
-async def messages(worker: Worker, order: Order) -> AsyncGenerator[dict[str, Any], None]:
+async def messages(worker: Worker, asked: JobRequest) -> AsyncGenerator[dict[str, Any], None]:
     sent = 0
-    async with aclosing(watch(worker, order)) as ticks:
-        async for job, over in ticks:
-            rounds = job.rounds[sent:]
+    async with aclosing(watch(worker, asked)) as ticks:
+        async for status in ticks:
+            rounds = status.rounds[sent:]
             sent += len(rounds)
             pieces = [piece for each in rounds if not each.plain for piece in each.pieces]
-            if not over:
-                yield {"pieces": pieces, "ahead": worker.ahead_of(job)}
-            elif job.generation and not (job.error or job.cancelled):
-                yield {"pieces": pieces, "ahead": 0, "stats": _statistics(job.generation)}
+            if not status.over:
+                yield {"pieces": pieces, "ahead": status.ahead}
+            elif status.generation and not (status.error or status.cancelled):
+                yield {"pieces": pieces, "ahead": 0, "stats": _statistics(status.generation)}
             else:
                 if pieces:
                     yield {"pieces": pieces, "ahead": 0}
-                raise InputError(job.error or "The request was stopped.")
+                raise InputError(status.error or "The request was stopped.")
 
 
 def _statistics(run: Generation) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""All that the server changes inside Gradio, where Gradio has no setting for it.
+"""All that the server uses or changes inside Gradio, where Gradio has no public way.
 
 tests/serving/test_gradio_server.py holds each change to the installed version.
 """
@@ -8,7 +8,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import gradio as gr
 import meteorjson
@@ -110,3 +112,9 @@ def exact_number(number: int | None, request: gr.Request | None) -> Any:
     if number is None or number < 2**64 or not (request and "/queue/" in request.url.path):
         return number
     return meteorjson.Fragment(str(number))
+
+
+def import_script(path: Path) -> str:
+    """JavaScript that imports a served module, under whatever root Gradio is mounted."""
+    address = f"/gradio_api/file={quote(path.as_posix())}"
+    return f'import(gradio_config.root.replace(/[/]$/, "") + "{address}")'

@@ -5,21 +5,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dssd.generation import Generation
-from dssd.records import Round
+from dssd.errors import GpuUnavailableError, InputError
+from dssd.records.generation import Generation
+from dssd.records.parts import Round
+from dssd.records.status import RunHeader
 from dssd.text.messages import Prompt
 
 if TYPE_CHECKING:
-    from dssd.stream import Request
+    from dssd.decoding.request import Request
 
-# A host reports the request as it was understood, the fraction of the prompt that has been read,
-# each round, and the record after each finished run.
-type Update = Request | float | Round | Generation
+# A backend reports the run's header, the fraction of the prompt that has been read, each round, and
+# the record after each finished run.
+type Update = RunHeader | float | Round | Generation
 
 
 @dataclass(frozen=True)
-class Order:
-    """It holds all that its answer depends on, and can be pickled."""
+class JobRequest:
+    """As it came from a visitor. It holds all that its answer depends on."""
 
     model: str
     prompt: Prompt | None = None  # None only loads the model
@@ -33,15 +35,17 @@ class Order:
 class Job:
     """The worker writes it, and any thread may read it."""
 
-    order: Order
+    asked: JobRequest
     wake: Callable[[], object] = lambda: None  # called when a reader should not wait for its tick
     # ZeroGPU finds a visitor's quota in the context of their request.
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    request: "Request | None" = None
+    request: "Request | None" = None  # checked and encoded, as soon as its model is ready
+    header: RunHeader | None = None
     prefilled: float = 0.0
     rounds: list[Round] = field(default_factory=list)
     generation: Generation | None = None
     error: str | None = None
+    unavailable: bool = False
     cancelled: bool = False
     done: bool = False
 
@@ -54,6 +58,9 @@ class Job:
             self.error, self.cancelled = cause, True
             self.wake()
 
+    def fail(self, error: InputError) -> None:
+        self.error, self.unavailable = str(error), isinstance(error, GpuUnavailableError)
+
     def note(self, update: Update) -> None:
         if isinstance(update, Round):
             self.rounds.append(update)
@@ -65,4 +72,4 @@ class Job:
             self.generation, self.prefilled = update, 0.0
             self.wake()
         else:
-            self.request = update
+            self.header = update

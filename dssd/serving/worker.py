@@ -4,17 +4,18 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import takewhile
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakValueDictionary
 
 from dssd.errors import InputError, check_number
-from dssd.records import Setup
-from dssd.serving.job import Job, Order, Update
+from dssd.records.status import JobStatus
+from dssd.serving.backend import Backend, ReadyModel
+from dssd.serving.job import Job, JobRequest
 from dssd.text.messages import MAX_CHARACTERS, as_messages, check_prompt_size
 from dssd.text.prompt import TEMPLATE_DATA
 
@@ -33,21 +34,10 @@ def _is_harmless(argument: tuple[str, Any]) -> bool:
     return name in TEMPLATE_DATA or isinstance(value, int | float | None)
 
 
-class Host(Protocol):
-    """Where the engines are: a `Shelf` in this process, or one behind ZeroGPU."""
-
-    loading: tuple[str, float] | None
-
-    def setup(self, model: str) -> Setup | None: ...
-
-    def check(self, order: Order) -> None: ...
-
-    def answer(self, order: Order) -> Generator[Update, None, None]: ...
-
-
 class Worker:
-    def __init__(self, host: Host, models: Sequence[str], max_seconds: float) -> None:
-        self.host, self.models, self._max_seconds = host, models, max_seconds
+    def __init__(self, backend: Backend, models: Sequence[str], max_seconds: float) -> None:
+        self._backend, self.models, self._max_seconds = backend, models, max_seconds
+        self._loading: tuple[str, float] | None = None
         self._queue: SimpleQueue[Job] = SimpleQueue()
         self._unfinished: list[Job] = []
         self._latest = WeakValueDictionary[str, Job]()  # by visitor
@@ -56,7 +46,7 @@ class Worker:
 
     def claim(self, job: Job) -> Job:
         """Let it replace its visitor's job. Call this in the order that requests came in."""
-        if job.order.replaces and (visitor := job.order.visitor):
+        if job.asked.replaces and (visitor := job.asked.visitor):
             self.stop(visitor, "A newer request from the same tab replaced this one.")
             self._latest[visitor] = job
         return job
@@ -64,13 +54,16 @@ class Worker:
     def submit(self, job: Job) -> Job:
         """A job that cannot be served is refused at once, not when its turn comes."""
         try:
-            self._check(job.order)
-            if job.order.prompt is None and self.host.setup(job.order.model):
+            self._check(job.asked)
+            if ready := self._backend.ready(job.asked.model):
+                self._build(job, ready)
+            if ready and job.asked.prompt is None:
                 job.done = True
             else:
                 self._admit(job)
         except InputError as error:
-            job.error, job.done = str(error), True
+            job.fail(error)
+            job.done = True
         return job
 
     def full_name(self, model: str | None) -> str:
@@ -83,34 +76,57 @@ class Worker:
         )
 
     def load(self, model: str) -> None:
-        self.submit(Job(Order(model)))
+        self.submit(Job(JobRequest(model)))
 
     def stop(self, visitor: str | None, cause: str | None = None) -> None:
         if visitor and (job := self._latest.get(visitor)):
             job.cancel(cause)
 
+    def status(self, job: Job) -> JobStatus:
+        over, generation = job.over, job.generation  # first, so that the rest is no older
+        ready = self._backend.ready(job.asked.model)
+        return JobStatus(
+            over,
+            job.cancelled,
+            job.error,
+            job.unavailable,
+            0 if over else self.ahead_of(job),
+            self._loading,
+            ready.setup if ready else None,
+            job.header,
+            job.prefilled,
+            generation,
+            job.rounds.copy(),
+        )
+
     def ahead_of(self, job: Job) -> int:
         """How many prompts will be answered before this one."""
         earlier = takewhile(lambda other: other is not job, self._unfinished.copy())
-        return sum(other.order.prompt is not None and not other.cancelled for other in earlier)
+        return sum(other.asked.prompt is not None and not other.cancelled for other in earlier)
 
-    def _check(self, order: Order) -> None:
-        if order.model not in self.models:
+    def _check(self, asked: JobRequest) -> None:
+        if asked.model not in self.models:
             raise InputError(f"This server offers only: {', '.join(self.models)}.")
-        if order.prompt is None:
+        if asked.prompt is None:
             return
-        if not isinstance(order.options, Mapping):
+        if not isinstance(asked.options, Mapping):
             raise InputError("options must be a mapping of names to values.")
-        length = order.options.get("max_new_tokens", 1)
+        length = asked.options.get("max_new_tokens", 1)
         check_number("max_new_tokens", length, int, least=1, most=MAX_NEW_TOKENS)
-        arguments = order.options.get("chat_template_kwargs") or {}
+        arguments = asked.options.get("chat_template_kwargs") or {}
         if not (isinstance(arguments, Mapping) and all(map(_is_harmless, arguments.items()))):
             raise InputError(
                 "On a server, chat_template_kwargs may hold only true and false, numbers, plain "
                 "words, tools and documents."
             )
-        check_prompt_size(as_messages(order.prompt), arguments, MAX_CHARACTERS)
-        self.host.check(order)
+        check_prompt_size(as_messages(asked.prompt), arguments, MAX_CHARACTERS)
+
+    def _build(self, job: Job, model: ReadyModel) -> None:
+        asked, requests = job.asked, model.requests
+        if asked.prompt is not None and job.request is None:
+            options = requests.nearest(asked.options) if asked.fit else asked.options
+            job.request = requests.build(asked.prompt, options)
+            self._backend.check(asked.model, job.request)
 
     def _admit(self, job: Job) -> None:
         with self._admitting:
@@ -128,18 +144,26 @@ class Worker:
             if not job.cancelled:
                 job.context.run(self._run, job)
         except InputError as error:
-            job.error = str(error)
+            job.fail(error)
         except Exception as error:
             logging.getLogger("dssd").exception("A request failed")
             job.error = f"The engine failed with {type(error).__name__}. Its log has the cause."
         finally:
-            job.done = True
+            self._loading, job.done = None, True
             self._unfinished.remove(job)
             job.wake()
 
     def _run(self, job: Job) -> None:
-        deadline = 0.0
-        with closing(self.host.answer(job.order)) as updates:
+        def report(stage: str, fraction: float) -> None:
+            self._loading = stage, fraction
+
+        asked, deadline = job.asked, 0.0
+        self._build(job, self._backend.load(asked.model, report))
+        if job.request is None or job.cancelled:
+            return
+        with closing(
+            self._backend.answer(asked.model, job.request, asked.visitor, report)
+        ) as updates:
             for update in updates:
                 job.note(update)
                 # From the first update on, so that loading is not counted.

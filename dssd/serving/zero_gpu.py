@@ -6,21 +6,20 @@ stay on disk for the next.
 """
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
+from dataclasses import dataclass
 
 import gradio as gr
 import spaces
 
-from dssd import defaults
-from dssd.drafters.kit import drafter_names
-from dssd.errors import InputError
-from dssd.loading import ModelFiles
-from dssd.model.checkpoint import Checkpoint
-from dssd.options import Options
-from dssd.records import Setup
-from dssd.serving.job import Order, Update
-from dssd.serving.shelf import Shelf
-from dssd.text.prompt import PromptEncoder
+from dssd.decoding.request import Request, RequestBuilder
+from dssd.errors import GpuUnavailableError, InputError
+from dssd.progress import Progress, silent
+from dssd.records.parts import Setup
+from dssd.serving import defaults
+from dssd.serving.backend import Offer
+from dssd.serving.engine_cache import EngineCache
+from dssd.serving.job import Update
 
 # A call ends when its declared time is up, but must fit in what is left of a visitor's quota.
 START_SECONDS, COMPILE_SECONDS = 10, 45
@@ -28,39 +27,54 @@ LOAD_RATE, PASS_RATE = 5e8, 5e11  # bytes of weights a second: cautious for a sh
 PYTHON_SECONDS, PREFILL_ROWS = 0.003, 32  # beside each pass; and the rows that cost as much as one
 
 
-class ZeroGpu:
-    def __init__(self, budget: int | None, packs: Mapping[str, str], max_seconds: float) -> None:
-        self._packs, self._longest_call = packs, defaults.zero_gpu_seconds()
-        self.loading: tuple[str, float] | None = None
-        self._max_seconds, self._compiled = max_seconds, set[str]()
-        self._fetched: dict[str, tuple[Checkpoint, PromptEncoder, Setup]] = {}
-        shelf = Shelf(budget, packs, remember_costs=True)
+@dataclass
+class _Downloaded:
+    setup: Setup
+    requests: RequestBuilder
+    weight_bytes: int
+    compiled: bool = False  # its kernels are on disk
 
-        def on_gpu(order: Order) -> "Generator[Update | InputError, None, None]":
+
+class ZeroGpu:
+    def __init__(self, budget: int | None, offer: Offer, max_seconds: float) -> None:
+        self._offer, self._models = offer, dict[str, _Downloaded]()
+        self._max_seconds, self._longest_call = max_seconds, defaults.zero_gpu_seconds()
+        engines = EngineCache(budget, offer, remember_costs=True)
+
+        def on_gpu(
+            model: str, request: Request, visitor: str | None
+        ) -> "Generator[Update | InputError, None, None]":
             try:
-                yield from shelf.answer(order)
+                yield from engines.answer(model, request, visitor)
             except InputError as error:  # if raised, only the name of its class would arrive
                 yield error
 
-        self._on_gpu = spaces.GPU(on_gpu, duration=self.duration)
+        self._on_gpu = spaces.GPU(
+            on_gpu, duration=lambda model, request, _: self.duration(model, request)
+        )
 
-    def setup(self, model: str) -> Setup | None:
-        return self._fetched[model][2] if model in self._fetched else None
+    def ready(self, model: str) -> _Downloaded | None:
+        return self._models.get(model)
 
-    def check(self, order: Order) -> None:
-        if order.model in self._fetched:
-            self.duration(order)
+    def load(self, model: str, progress: Progress = silent) -> _Downloaded:
+        """Only the download, which costs no quota here."""
+        if model not in self._models:
+            files = self._offer.find(model, math.inf, progress)
+            setup, checkpoint = files.describe(Setup(device="ZeroGPU")), files.checkpoint
+            requests = RequestBuilder(files, checkpoint.context)
+            self._models[model] = _Downloaded(setup, requests, checkpoint.weight_bytes)
+        return self._models[model]
 
-    def duration(self, order: Order) -> int:
+    def check(self, model: str, request: Request) -> None:
+        self.duration(model, request)
+
+    def duration(self, model: str, request: Request) -> int:
         """Of both runs of a comparison, which share one call and so one GPU."""
-        assert order.prompt is not None
-        (checkpoint, encoder, _), asked = self._fetched[order.model], Options.parse(order.options)
-        ids = encoder.encode(order.prompt, asked.chat_template_kwargs, asked.reserved)
-        size, compiled = checkpoint.weight_bytes, order.model in self._compiled
+        size, compiled = self._models[model].weight_bytes, self._models[model].compiled
         starting = START_SECONDS + size / LOAD_RATE + (0 if compiled else COMPILE_SECONDS)
-        per_token = (size / PASS_RATE + PYTHON_SECONDS) * (2 if asked.compare else 1)
-        prefill = len(ids) / PREFILL_ROWS
-        seconds = starting + min((prefill + asked.max_new_tokens) * per_token, self._max_seconds)
+        per_token = (size / PASS_RATE + PYTHON_SECONDS) * (2 if request.compare else 1)
+        prefill = len(request.prompt_ids) / PREFILL_ROWS
+        seconds = starting + min((prefill + request.max_new_tokens) * per_token, self._max_seconds)
         if seconds > self._longest_call:
             fits = int((self._longest_call - starting) / per_token - prefill)
             advice = f"A length of {fits:,} fits" if fits > 0 else "No length fits"
@@ -71,34 +85,15 @@ class ZeroGpu:
             )
         return math.ceil(seconds)
 
-    def answer(self, order: Order) -> Generator[Update, None, None]:
+    def answer(
+        self, model: str, request: Request, visitor: str | None, progress: Progress
+    ) -> Generator[Update, None, None]:
+        progress("Waiting for a GPU, and loading the model onto it", 0)
         try:
-            if order.model not in self._fetched:
-                self._fetch(order.model)
-            if order.prompt is not None:
-                self.check(order)
-                self._report("Waiting for a GPU, and loading the model onto it", 0)
-                for update in self._on_gpu(order):
-                    if isinstance(update, InputError):
-                        raise update
-                    self._compiled.add(order.model)
-                    yield update
+            for update in self._on_gpu(model, request, visitor):
+                if isinstance(update, InputError):
+                    raise update
+                self._models[model].compiled = True
+                yield update
         except gr.Error as error:
-            raise InputError(f"{error.title}: {error.message!s}") from error
-        finally:
-            self.loading = None
-
-    def _fetch(self, model: str) -> None:
-        """Downloads happen here, where they cost no quota."""
-        pack = self._packs.get(model)
-        files = ModelFiles.find(
-            model, None, pack, memory=math.inf, public=True, progress=self._report
-        )
-        checkpoint, draft = files.checkpoint, files.draft
-        encoder = PromptEncoder(checkpoint.tokenizer, checkpoint.context)
-        names, small = drafter_names(files.pack, bool(draft)), draft.label if draft else None
-        setup = Setup(checkpoint.label, "ZeroGPU", drafters=names, draft_model=small)
-        self._fetched[model] = checkpoint, encoder, setup
-
-    def _report(self, stage: str, fraction: float) -> None:
-        self.loading = stage, fraction
+            raise GpuUnavailableError(f"{error.title}: {error.message!s}") from error

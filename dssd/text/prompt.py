@@ -22,6 +22,14 @@ from dssd.text.reserved import Policy, Reserved
 TEMPLATE_DATA = ("tools", "documents")  # the template's options that hold other people's text
 
 
+def check_room(tokens: int, context: int) -> None:
+    if tokens >= context:
+        raise InputError(
+            f"The prompt has {tokens:,} tokens, and the context of {context:,} "
+            "must hold both it and the answer."
+        )
+
+
 class PromptEncoder:
     """It changes nothing in the tokenizer, so any thread may use it."""
 
@@ -58,11 +66,8 @@ class PromptEncoder:
             options |= map_strings(partial(self.reserved.hide, kept=allowed or ()), data)
         text = self._render(messages, options) if templated else messages[0]["content"]
         ids = self._ids(self.reserved.swap(text) if typed else text, typed, whole=not templated)
-        if self._context is not None and len(ids) >= self._context:
-            raise InputError(
-                f"The prompt has {len(ids):,} tokens, and the context of {self._context:,} "
-                "must hold both it and the answer."
-            )
+        if self._context is not None:
+            check_room(len(ids), self._context)
         return ids
 
     def encode_prediction(self, text: str) -> list[int]:

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dssd.drafters.head import rarity
-from dssd.pack import Exit
-from dssd.training.author import ANSWER
+from dssd.pack.stored import Exit
 from dssd.training.corpus import Text
-from dssd.training.student import Batch, Student
+from dssd.training.corpus_sampler import ANSWER
+from dssd.training.trainable_head import Batch, TrainableHead
 
 # The fit looks at the right token, at the head's best others, and at a sample that stands for the
 # rest. Without that, a weak head would seem to favour wrong tokens.
@@ -28,14 +28,14 @@ class _Rows:
     asked: int  # also counts the rows whose right token the head does not score
 
 
-def calibrate(student: Student, texts: Sequence[Text]) -> tuple[float, dict[int, Exit]]:
+def calibrate(trainable: TrainableHead, texts: Sequence[Text]) -> tuple[float, dict[int, Exit]]:
     """The short list's coverage, and each exit's fit. The head is right when it names the token
     that the model would pick greedily.
     """
-    picks = [_greedy_picks(student, text) for text in texts]
+    picks = [_greedy_picks(trainable, text) for text in texts]
     exits, coverage = {}, 1.0
-    for layer in (0, *student.head.from_exits):
-        found = [_score(student, *each, layer) for each in zip(texts, picks, strict=True)]
+    for layer in (0, *trainable.head.from_exits):
+        found = [_score(trainable, *each, layer) for each in zip(texts, picks, strict=True)]
         first, ahead = (_join([rows[depth] for rows in found if rows[depth:]]) for depth in (0, 1))
         (sharpness, sharpness_ahead), familiarity = _fit(first, ahead)
         ranks = _ranks(first, sharpness, familiarity), _ranks(ahead, sharpness_ahead, familiarity)
@@ -49,29 +49,29 @@ def calibrate(student: Student, texts: Sequence[Text]) -> tuple[float, dict[int,
 
 
 @torch.no_grad()
-def _greedy_picks(student: Student, text: Text) -> Tensor:
-    batch = Batch([text], 0, student.device)
+def _greedy_picks(trainable: TrainableHead, text: Text) -> Tensor:
+    batch = Batch([text], 0, trainable.device)
     picks, rows = torch.full_like(batch.ids, -1), batch.roles == ANSWER
-    picks[rows] = student.logits(batch.final[rows], slice(None)).argmax(dim=1)
+    picks[rows] = trainable.logits(batch.final[rows], slice(None)).argmax(dim=1)
     return picks
 
 
 @torch.no_grad()
-def _score(student: Student, text: Text, picks: Tensor, layer: int) -> list[_Rows]:
-    batch, frequent = Batch([text], layer, student.device), student.frequent
+def _score(trainable: TrainableHead, text: Text, picks: Tensor, layer: int) -> list[_Rows]:
+    batch, frequent = Batch([text], layer, trainable.device), trainable.frequent
     tokens = torch.cat([frequent, batch.ids[~torch.isin(batch.ids, frequent)].unique()])
-    rarities = torch.from_numpy(rarity(np.arange(len(tokens)), len(frequent))).to(student.device)
+    rarities = torch.from_numpy(rarity(np.arange(len(tokens)), len(frequent))).to(trainable.device)
     come = (batch.ids[:, None] == tokens).cumsum(dim=0) > 0  # the text's tokens so far
     allowed = come.clone()
     allowed[:, : len(frequent)] = True
     right, scored = (picks[:, None] == tokens) & allowed, []
-    for depth, estimates in enumerate(student.estimates(batch, 2)):
+    for depth, estimates in enumerate(trainable.estimates(batch, 2)):
         asked = batch.rows(depth) & (batch.roles == ANSWER)
         rows = asked & right.any(dim=1)
-        logits = student.logits(estimates[rows], tokens).masked_fill(~allowed[rows], -1e4)
+        logits = trainable.logits(estimates[rows], tokens).masked_fill(~allowed[rows], -1e4)
         familiar = come[rows] * rarities
         best = (logits + 2 * familiar + 1e4 * right[rows]).topk(min(1 + RIVALS, len(frequent)))
-        sample = torch.linspace(0, len(tokens) - 1, SAMPLE, device=student.device).long()
+        sample = torch.linspace(0, len(tokens) - 1, SAMPLE, device=trainable.device).long()
         columns = torch.cat([best.indices, sample.expand(len(logits), -1)], dim=1)
         counts = torch.full_like(logits, math.log(len(tokens) / SAMPLE))
         counts = counts.scatter_(1, best.indices, -1e4).gather(1, columns)

@@ -17,14 +17,14 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save
 
 from dssd.files import write_atomically
-from dssd.generation import shared_length
 from dssd.kernels.layout import in_place
 from dssd.kernels.protocol import Activations, Floats, Ops
 from dssd.model.transformer import Model, forward
-from dssd.phrases import Phrase
+from dssd.pack.phrases import Phrase
 from dssd.progress import Progress
-from dssd.training.author import ANSWER, Author, Prompting, Script
+from dssd.records.generation import shared_length
 from dssd.training.budget import Budget
+from dssd.training.corpus_sampler import ANSWER, CorpusSampler, Prompting, Script
 
 BATCH = 48
 SHARD_TOKENS = 8192
@@ -49,7 +49,7 @@ class Text:
 
 
 @dataclass
-class _Lane:
+class _Sequence:
     """One sequence of the cache, and the text that is being written in it."""
 
     script: Script | None = None
@@ -91,39 +91,43 @@ class _Writer:
 
         self._program, self._exit_layers = model.kernels.compile(compute, batch), exit_layers
         self._states = torch.empty(len(taps), batch, slots, model.hidden, dtype=torch.float16)
-        author = Author(model.checkpoint, slots, prompting)
-        self._scripts = (author.write(random.Random(f"{seed} {number}")) for number in count())
-        self._lanes = [_Lane() for _ in range(batch)]
-        for lane in self._lanes:
-            lane.begin(next(self._scripts))
+        sampler = CorpusSampler(model.checkpoint, slots, prompting)
+        self._scripts = (sampler.write(random.Random(f"{seed} {number}")) for number in count())
+        self._sequences = [_Sequence() for _ in range(batch)]
+        for sequence in self._sequences:
+            sequence.begin(next(self._scripts))
 
     def step(self) -> list[Text]:
         """Run one pass, and return the texts that it finishes."""
-        lanes, rows = self._lanes, np.arange(len(self._lanes))
-        positions = np.array([lane.position for lane in lanes])
-        tokens = [lane.ids[lane.position] for lane in lanes]
+        sequences, rows = self._sequences, np.arange(len(self._sequences))
+        positions = np.array([sequence.position for sequence in sequences])
+        tokens = [sequence.ids[sequence.position] for sequence in sequences]
         *tapped, logits = self._program(in_place(tokens, positions, rows))
         states = torch.from_numpy(np.stack(tapped))
         self._states[:, rows, positions] = F.rms_norm(states, states.shape[-1:]).half()
         finished = []
-        for row, lane in enumerate(lanes):
-            if not lane.advance(logits[row]) or lane.position == self._slots:
+        for row, sequence in enumerate(sequences):
+            if not sequence.advance(logits[row]) or sequence.position == self._slots:
                 finished.append(self._text(row))
-                lane.begin(next(self._scripts))
+                sequence.begin(next(self._scripts))
         return finished
 
     def unfinished(self) -> dict[int, int]:
         """The lengths of the texts that the model has added to but not finished, by row."""
-        lanes = enumerate(self._lanes)
-        return {row: lane.position for row, lane in lanes if any(lane.roles[: lane.position])}
+        sequences = enumerate(self._sequences)
+        return {
+            row: sequence.position
+            for row, sequence in sequences
+            if any(sequence.roles[: sequence.position])
+        }
 
     def rest(self) -> list[Text]:
         return [self._text(row) for row in self.unfinished()]
 
     def _text(self, row: int) -> Text:
-        lane = self._lanes[row]
-        ids, roles = torch.tensor([lane.ids, lane.roles])[:, : lane.position]
-        *exits, final = self._states[:, row, : lane.position].clone()
+        sequence = self._sequences[row]
+        ids, roles = torch.tensor([sequence.ids, sequence.roles])[:, : sequence.position]
+        *exits, final = self._states[:, row, : sequence.position].clone()
         return Text(ids, roles, dict(zip(self._exit_layers, exits, strict=True)), final)
 
 

@@ -12,30 +12,30 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dssd.drafters.draft import check_tokenizers
-from dssd.drafters.kit import Kit
+from dssd.decoding.model_files import Location, ModelFiles, check_memory
+from dssd.decoding.workspaces import Workspaces
+from dssd.drafters.draft_model import check_tokenizers
 from dssd.errors import InputError, check_number
 from dssd.files import check_writable, home
 from dssd.kernels import choose_kernels, enough_gpu_memory
 from dssd.kernels.protocol import Linear
-from dssd.loading import Location, check_memory
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.tokenizer import same_words, vocabulary_hash
 from dssd.model.transformer import Model
-from dssd.pack import Pack, describe, find_pack, misfit, shipped_packs, user_folder
-from dssd.phrases import Phrases
+from dssd.pack.phrases import Phrases
+from dssd.pack.stored import Pack, describe, find_pack, mismatch, shipped_packs, user_folder
 from dssd.progress import Progress, silent
 from dssd.text.messages import with_system
 from dssd.text.prompt import PromptEncoder
 from dssd.text.prompt_file import Entry, read_prompts
-from dssd.training.author import Prompting
 from dssd.training.budget import Budget
 from dssd.training.calibrate import calibrate
 from dssd.training.corpus import SHARD_TOKENS, Text, read_corpus, write_corpus
-from dssd.training.fit import fit
-from dssd.training.inherit import inherit, translate
-from dssd.training.rehearse import Case, fit_judge, rehearse
-from dssd.training.student import Student
+from dssd.training.corpus_sampler import Prompting
+from dssd.training.fit_head import fit
+from dssd.training.fit_scorer import Case, collect_cases, fit_scorer
+from dssd.training.trainable_head import TrainableHead
+from dssd.training.warm_start import copy_head, translate
 
 EXIT_LAYERS = (2, 4, 8)  # beside layer 0
 TOKENS, STEPS = 300_000, 1000  # without a time budget
@@ -72,8 +72,8 @@ def train(
         check_tokenizers(checkpoint, small)
     drafting = small.weight_bytes * 3 // 4 if small else 0  # int8, but for its embedding
     check_memory(checkpoint, checkpoint.weight_bytes + drafting, kernels.memory().free)
-    elder = Checkpoint(start_from, progress) if start_from is not None else None
-    elder_pack = _starting_pack(checkpoint, elder) if elder else None
+    source = Checkpoint(start_from, progress) if start_from is not None else None
+    source_pack = _starting_pack(checkpoint, source) if source else None
 
     # Text that derives from a user's prompts never mixes with any other corpus.
     hashes = sorted({entry.hash for entry in entries})
@@ -92,23 +92,23 @@ def train(
         held_out = texts[::every]
         del texts[::every]
 
-        student = Student(checkpoint, texts, kernels.device)
-        if elder and elder_pack:
-            if elder_pack.shape != student.shape:
+        trainable = TrainableHead(checkpoint, texts, kernels.device)
+        if source and source_pack:
+            if source_pack.shape != trainable.shape:
                 raise InputError(
-                    f"The head of {elder.name} has another width than this model's needs."
+                    f"The head of {source.name} has another width than this model's needs."
                 )
-            head = elder_pack.head
-            if misfit(elder_pack, checkpoint):
-                head = translate(head, Model(elder, kernels), student, texts[::-1], progress)
-            inherit(student, head)
-            hashes = sorted({*hashes, *elder_pack.user_prompts})
-        state = "-".join(_digest([str(size), str(learning), elder.fingerprint if elder else ""]))
-        done = fit(student, texts, learning, work / f"head-{state}.safetensors", progress)
+            head = source_pack.head
+            if mismatch(source_pack, checkpoint):
+                head = translate(head, Model(source, kernels), trainable, texts[::-1], progress)
+            copy_head(trainable, head)
+            hashes = sorted({*hashes, *source_pack.user_prompts})
+        state = "-".join(_digest([str(size), str(learning), source.fingerprint if source else ""]))
+        done = fit(trainable, texts, learning, work / f"head-{state}.safetensors", progress)
 
-        recipe = {"corpus_tokens": size, "steps": done, "started_from": elder and elder.label}
+        recipe = {"corpus_tokens": size, "steps": done, "started_from": source and source.label}
         draft = Model(small, kernels, progress, quantized=True) if small else None
-        pack = assemble(loaded, draft, student, texts, held_out, progress)
+        pack = assemble(loaded, draft, trainable, texts, held_out, progress)
         pack = replace(
             pack, recipe={**recipe, **pack.recipe}, user_prompts=tuple(hashes), private=bool(hashes)
         )
@@ -141,37 +141,38 @@ def _corpus_bytes(checkpoint: Checkpoint, tokens: float) -> int:
 def assemble(
     model: Model,
     draft: Model | None,
-    student: Student,
+    trainable: TrainableHead,
     texts: Sequence[Text],
     held_out: Sequence[Text],
     progress: Progress,
 ) -> Pack:
-    """Round the head to int8, and calibrate it and the judge on text that no drafter has seen."""
+    """Round the head to int8, and calibrate it and the scorer on text that no drafter has seen."""
     progress("Calibrating", 0)
-    student.head = student.head.map(Linear.quantized)
-    tapped = [text for text in held_out if set(text.exits) == set(student.head.from_exits)]
-    coverage, exits = calibrate(student, tapped)
+    trainable.head = trainable.head.map(Linear.quantized)
+    tapped = [text for text in held_out if set(text.exits) == set(trainable.head.from_exits)]
+    coverage, exits = calibrate(trainable, tapped)
 
     relative = next(shipped_packs("tokenizer", vocabulary_hash(model.checkpoint.tokenizer)), None)
     known = [*(relative.phrases.texts() if relative and relative.phrases else ())]
     known += [text.phrase for text in texts]
     unseen = {tuple(text.ids.tolist()) for text in held_out}
     phrases = Phrases.of([each for each in known if tuple(each[0].tolist()) not in unseen] or known)
-    frequent, about = student.frequent.cpu(), describe(model.checkpoint)
-    pack = Pack(about, student.shape, student.head, frequent, coverage, exits, {}, phrases)
+    frequent, about = trainable.frequent.cpu(), describe(model.checkpoint)
+    pack = Pack(about, trainable.shape, trainable.head, frequent, coverage, exits, {}, phrases)
 
-    kit = Kit(model, pack, draft, max(len(text.ids) for text in held_out))
+    workspaces = Workspaces(model, pack, draft, max(len(text.ids) for text in held_out))
+    names = tuple(ModelFiles(model.checkpoint, pack, draft.checkpoint if draft else None).drafters)
     cases: list[Case] = []
-    with kit.lease(kit.names, exit_layer=0) as (runner, drafters):
+    with workspaces.lease(names, exit_layer=0) as (runner, drafters):
         for number, text in enumerate(random.Random(0).sample(held_out, len(held_out))):
             progress("Calibrating", (1 + number) / (2 + len(held_out)))
-            cases += rehearse(runner, drafters, student, text, seed=number)
-    judge = fit_judge(cases, kit.names) if cases else None
+            cases += collect_cases(runner, drafters, trainable, text, seed=number)
+    scorer = fit_scorer(cases, names) if cases else None
     progress("Calibrating", 1)
     return replace(
         pack,
         phrases=Phrases.of(known + [text.phrase for text in held_out]),
-        judge=judge,
+        scorer=scorer,
         draft_model=draft.checkpoint.address if draft else None,
         recipe={"held_out_tokens": sum(text.answer_tokens for text in tapped)},
     )
@@ -203,11 +204,11 @@ def _encode(
     return Prompting([ids for ids in encoded if ids], options)
 
 
-def _starting_pack(checkpoint: Checkpoint, elder: Checkpoint) -> Pack:
-    if not same_words(elder.tokenizer, checkpoint.tokenizer):
-        raise InputError(f"Cannot start from {elder.name}: its tokenizer differs.")
-    if (pack := find_pack(elder)) is None:
-        raise InputError(f"Cannot start from {elder.name}: it has no pack.")
+def _starting_pack(checkpoint: Checkpoint, source: Checkpoint) -> Pack:
+    if not same_words(source.tokenizer, checkpoint.tokenizer):
+        raise InputError(f"Cannot start from {source.name}: its tokenizer differs.")
+    if (pack := find_pack(source)) is None:
+        raise InputError(f"Cannot start from {source.name}: it has no pack.")
     return pack
 
 

@@ -1,24 +1,26 @@
 import pytest
 
-from dssd.bench.records import Contender, Heat, Turn
+from dssd.bench.records import Contender, Measurement, Trial
 from dssd.bench.report import report
 
 SETUP = {"drafters": ("copy", "head"), "max_new_tokens": 7}
 NAMES = {"plain": "plain", "dssd": "plain", "peer": "peer", "peer-lookup": "peer"}
 
 
-def turn(seconds, rounds=(), ids=range(7), reason="length"):
-    return Turn(list(ids), 1.0, seconds, len(ids) - 1, 0, rounds, 4 * len(rounds), 0.3, {}, reason)
+def measure(seconds, rounds=(), ids=range(7), reason="length"):
+    return Measurement(
+        list(ids), 1.0, seconds, len(ids) - 1, 0, rounds, 4 * len(rounds), 0.3, {}, reason
+    )
 
 
 def test_figures_are_those_worked_out_by_hand():
-    peers = {"peer": turn(12), "peer-lookup": turn(9, ids=range(1, 8))}
-    heats = [
-        Heat("a", 10, {"plain": turn(6, [1] * 6), "dssd": turn(3, [1, 2, 3]), **peers}),
-        Heat("b", 30, {"plain": turn(6, [1] * 6, reason="stop"), "dssd": turn(1, [6])}),
+    peers = {"peer": measure(12), "peer-lookup": measure(9, ids=range(1, 8))}
+    trials = [
+        Trial("a", 10, {"plain": measure(6, [1] * 6), "dssd": measure(3, [1, 2, 3]), **peers}),
+        Trial("b", 30, {"plain": measure(6, [1] * 6, reason="stop"), "dssd": measure(1, [6])}),
     ]
     contenders = [Contender(name, "", name, baseline) for name, baseline in NAMES.items()]
-    found = report(SETUP, contenders, heats, {"trained_on": 2, "unfinished": 0})
+    found = report(SETUP, contenders, trials, {"trained_on": 2, "unfinished": 0})
 
     ours, theirs = (found["contenders"][name]["overall"] for name in ("dssd", "peer-lookup"))
     assert (ours["tokens_per_s"], ours["speedup"], ours["tau"], ours["identical"]) == (3, 3, 3, 2)

@@ -6,16 +6,17 @@ import torch
 
 from dssd import InputError
 from dssd.bench import peer_transformers
-from dssd.bench.lineup import line_up
+from dssd.bench.contenders import choose_contenders
 from dssd.bench.records import Plan
 from dssd.bench.run import choose_evenly, run_benchmark
 from dssd.cli import main
-from dssd.pack import Pack
+from dssd.pack.stored import Pack
 from dssd.progress import silent
 from dssd.sampling import Sampler
 from dssd.text.prompt_file import Entry
 from tests.tiny import save_model
 
+RECYCLING = "examples.token_recycling:TokenRecycling"
 SETUP = {"threads": 2, "device": "cpu", "sampling": vars(Sampler()), "end_ids": []}
 
 
@@ -29,14 +30,28 @@ def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
     (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
     options = ["-m", folder, "--pack", tmp_path / "pack", "--json", tmp_path / "out.json", "-n", 24]
     options += ["--html", tmp_path / "out.html"]
-    assert main(["bench", *map(str, [file, *options]), "--ablate", "--device=cpu"]) == 0
+    assert (
+        main(
+            [
+                "bench",
+                *map(str, [file, *options]),
+                "--ablate",
+                "--device=cpu",
+                "--drafter",
+                RECYCLING,
+            ]
+        )
+        == 0
+    )
 
     found = json.loads((tmp_path / "out.json").read_text())
     page = (tmp_path / "out.html").read_text("utf-8")
     assert f"{found['contenders']['dssd']['overall']['speedup']:.2f}x" in page
     assert ("&lt;b&gt;" in page, page.count('class="bar ') > 12) == (True, True)
     assert found["prompts"] == {"measured": 2, "hit_limit": 2, "trained_on": 1, "unfinished": 0}
-    assert {"no-head", "only-phrase", "exit-0", "exit-1", "wrong"} < set(found["contenders"])
+    assert {"no-head", "only-phrase", "exit-0", "exit-1", "with-wrong", "only-recycled"} < set(
+        found["contenders"]
+    )
     for contender in found["contenders"].values():
         assert contender["overall"]["identical"] == 2
         assert contender["overall"]["peak_mb"] > 50
@@ -88,18 +103,20 @@ def test_a_count_is_spread_over_the_tasks_and_within_each():
 
 def test_only_keeps_a_contenders_baseline_and_refuses_an_unknown_name():
     plan, setup = Plan("", peers=True, only=["*-lookup"]), {"drafters": ["copy"], "exit_layers": []}
-    assert [each.name for each in line_up(plan, setup, True)][2:] == [
+    assert [each.name for each in choose_contenders(plan, setup, True)][2:] == [
         *("llama.cpp", "llama.cpp-lookup", "transformers", "transformers-lookup")
     ]
     with pytest.raises(InputError, match="'vllm'"):
-        line_up(replace(plan, only=["vllm"]), setup, True)
+        choose_contenders(replace(plan, only=["vllm"]), setup, True)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prompt_lookup_num_tokens": 4}])
 def test_transformers_is_timed_from_its_first_tokens_on(folder, settings):
-    turn = peer_transformers.Host(str(folder), None, SETUP, silent).run("", [5, 6, 5], 12, settings)
-    assert len(turn.ids) == 12
-    assert 7 <= turn.timed_tokens <= 11
+    measured = peer_transformers.TransformersEngine(str(folder), None, SETUP, silent).run(
+        "", [5, 6, 5], 12, settings
+    )
+    assert len(measured.ids) == 12
+    assert 7 <= measured.timed_tokens <= 11
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -111,8 +128,8 @@ def test_llama_cpp_writes_our_ids_from_the_converted_weights(load, tmp_path, tie
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
     save_model(tmp_path, torch.float16, tie_word_embeddings=tied, rope_parameters=rope, **shape)
     run = load(tmp_path).generate("the cat sat", max_new_tokens=12)
-    gguf_file.Host(str(tmp_path), silent).write(tmp_path / "f16.gguf", False)
-    peer = peer_llama.Host(str(tmp_path / "f16.gguf"), 256, SETUP, silent)
+    gguf_file.GgufWriter(str(tmp_path), silent).write(tmp_path / "f16.gguf", False)
+    peer = peer_llama.LlamaCppEngine(str(tmp_path / "f16.gguf"), 256, SETUP, silent)
     usual = {"flash_attn": False, "use_mmap": True}
     for settings in (usual, {**usual, "lookup": 2}):
         assert peer.run("", run.prompt_ids, 12, settings).ids == run.ids

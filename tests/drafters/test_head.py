@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from dssd.drafters import head
 from dssd.drafters.head import HeadNetwork, HeadWeights, ShortList, fastest_exit, rarity
 from dssd.drafters.neural import NeuralDrafter
+from dssd.drafters.tree import Node
 from dssd.model.runner import Runner, chunks
-from dssd.pack import Exit
+from dssd.pack.stored import Exit
 from dssd.sampling import Sampler
-from dssd.training.author import ANSWER
 from dssd.training.corpus import Text
-from dssd.training.student import Batch, Student
-from dssd.tree import Node
+from dssd.training.corpus_sampler import ANSWER
+from dssd.training.trainable_head import Batch, TrainableHead
 
 
 @pytest.mark.parametrize("layer", [0, 1])
@@ -27,9 +27,9 @@ def test_drafting_computes_what_unrolled_training_computes(engine, layer):
         F.rms_norm(torch.tensor(t[:130]), (60,)) for t in (runner.exits[1], runner.finals)
     )
     texts = [Text(torch.tensor(ids), torch.full((130,), ANSWER), {1: early}, final)]
-    student = Student(model.checkpoint, texts, torch.device("cpu"))
-    student.head, fit = pack.head, pack.exits[layer]
-    estimates = student.estimates(Batch(texts, layer, student.device), 3)
+    trainable = TrainableHead(model.checkpoint, texts, torch.device("cpu"))
+    trainable.head, fit = pack.head, pack.exits[layer]
+    estimates = trainable.estimates(Batch(texts, layer, trainable.device), 3)
 
     drafter, node = (
         NeuralDrafter(HeadNetwork(HeadWeights(model, pack), runner, layer)),
@@ -41,7 +41,7 @@ def test_drafting_computes_what_unrolled_training_computes(engine, layer):
     familiar = fit.familiarity * rarities * torch.from_numpy(np.isin(range(model.vocab), ids[:-3]))
     for depth, estimate in enumerate(estimates):
         node = node.child(ids[depth - 4]) if depth else node
-        logits = student.logits(estimate[depth - 4], slice(None))
+        logits = trainable.logits(estimate[depth - 4], slice(None))
         logits = logits * (fit.sharpness_ahead if depth else fit.sharpness) + familiar
         drafts, expected = drafter.propose([node])[0], pack.coverage * logits.softmax(0)
         assert [draft.source for draft in drafts] == ["head", "star", "star", "star"]

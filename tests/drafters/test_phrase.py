@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dssd.drafters.phrase import PhraseDrafter
-from dssd.phrases import LONGEST, Phrases
+from dssd.drafters.tree import Node
+from dssd.pack.phrases import LONGEST, Phrases
 from dssd.sampling import Sampler
-from dssd.tree import Node
 
 GIVEN = [99] * LONGEST
 
@@ -21,7 +21,7 @@ def table(*texts):
     )
 
 
-def chances(phrases, text, drafted=()):
+def probabilities(phrases, text, drafted=()):
     drafter, node = PhraseDrafter(phrases), Node(text[-1])
     drafter.start(text, Sampler())
     for token in drafted:
@@ -32,7 +32,7 @@ def chances(phrases, text, drafted=()):
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(0, 4))
 def test_one_token_is_followed_as_often_as_a_plain_count_says(text, last):
     counts = Counter(b for a, b in pairwise(text) if a == last)
-    found = chances(table(text), [50, last])
+    found = probabilities(table(text), [50, last])
     assert set(found) == set(counts)
     assert sum(found.values()) < 1
     for token, count in counts.items():
@@ -40,12 +40,14 @@ def test_one_token_is_followed_as_often_as_a_plain_count_says(text, last):
 
 
 def test_a_longer_match_through_drafted_tokens_beats_a_commoner_short_one():
-    found = chances(table([1, 2, 3, 40], [7, 1, 2, 3, 40], [3, 50, 3, 50, 3, 50]), [1], [2, 3])
+    found = probabilities(
+        table([1, 2, 3, 40], [7, 1, 2, 3, 40], [3, 50, 3, 50, 3, 50]), [1], [2, 3]
+    )
     assert found[40] > found[50] > 0
 
 
 def test_given_tokens_are_never_proposed_and_a_text_counts_once():
     phrases = table([1, 2], [1, 2], [70_000, 5])
-    assert chances(phrases, [2]) == {}
-    assert set(chances(phrases, [70_000])) == {5}
+    assert probabilities(phrases, [2]) == {}
+    assert set(probabilities(phrases, [70_000])) == {5}
     assert [ids.tolist()[LONGEST:] for ids, _ in phrases.texts()] == [[1, 2], [70_000, 5]]

@@ -4,12 +4,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dssd.drafters.tree import Node, Tree
 from dssd.kernels import choose_kernels
 from dssd.kernels.layout import chain
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner, chunks
 from dssd.model.transformer import Model
-from dssd.tree import Node, Tree
 from tests.tiny import FAMILIES, in_transformers, save_model
 
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}

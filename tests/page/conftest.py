@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import chromium, demo, set_length
+from tests.browser import chromium, demo, set_length
 from tests.tiny import REAL_MODEL
 
 expect.set_options(timeout=60_000)

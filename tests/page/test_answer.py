@@ -5,7 +5,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import ask, finish, set_length
+from tests.browser import ask, finish, set_length
 from tests.tiny import REAL_MODEL
 
 COPY = "Copied from context"
@@ -61,8 +61,7 @@ def test_the_replay_plays_pauses_and_scrubs_both_lanes_on_one_clock(page):
 def test_stop_keeps_the_text_and_the_next_request_is_served(page):
     set_length(page, 2000)
     ask(page, LONG)
-    expect(page.locator(".dssd-text .tok").nth(3)).to_be_attached()
-    expect(page.locator(".dssd-text .cursor")).to_be_attached()
+    expect(page.locator(".dssd-text:has(.cursor) .tok").nth(3)).to_be_attached()
     page.click("#stop")
     expect(page.locator(".run-status")).to_contain_text("Stopped")
     assert page.locator(".dssd-text").text_content()

@@ -1,6 +1,6 @@
 from playwright.sync_api import expect
 
-from benchmarks.browser import ask, finish, set_length
+from tests.browser import ask, finish, set_length
 from tests.page.test_answer import LONG
 from tests.page.test_inspector import RUN
 from tests.tiny import REAL_MODEL

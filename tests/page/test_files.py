@@ -5,8 +5,8 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from dssd import open_run, save_run
-from dssd.records import Candidate, Guess, Inputs, Setup, Token
-from dssd.saved import MAX_BYTES
+from dssd.records.parts import Candidate, DraftNode, Inputs, Setup, Token
+from dssd.records.saved import MAX_BYTES
 from render import run_html
 from tests.page.test_inspector import RUN
 
@@ -65,7 +65,7 @@ def test_text_stays_text_and_what_is_unknown_is_a_dash(recorded, visit, tmp_path
         texts=(HOSTILE,) * 2,
         pieces=((HOSTILE, "copy"), (HOSTILE, "model")),
         places=(1, 2),
-        tree=(Guess(1, HOSTILE, "copy", 0.5, 0), Guess(2, HOSTILE, HOSTILE, 0.5, 1)),
+        tree=(DraftNode(1, HOSTILE, "copy", 0.5, 0), DraftNode(2, HOSTILE, HOSTILE, 0.5, 1)),
         candidates=((Candidate(1, HOSTILE, 0.5),),),
     )
     first = replace(RUN.rounds[0], ids=(1,), texts=(HOSTILE,), pieces=((HOSTILE, "model"),))

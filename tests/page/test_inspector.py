@@ -2,8 +2,8 @@ import pytest
 from playwright.sync_api import expect
 
 import static
-from benchmarks.browser import ask, set_length
-from dssd.saved import from_json
+from dssd.records.saved import from_json
+from tests.browser import ask, set_length
 from tests.page.test_answer import LONG
 
 RUN = from_json(static.read("runs/edit.json").encode())

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from benchmarks.browser import ask, finish, set_length
+from tests.browser import ask, finish, set_length
 from tests.page.test_answer import LONG
 
 # Withholds what follows the answer until the next request, as a long comparison would.

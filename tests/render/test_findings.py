@@ -1,14 +1,14 @@
 from dataclasses import replace
 
 from dssd import Generation, Round
-from dssd.records import Guess, Setup
+from dssd.records.parts import DraftNode, Setup
 from render.figures import acceptance_by_depth, tokens_per_round
 from render.findings import findings
 
 
 def round_(kept, verify, tree=(), spent=()):
     ids, drafting = (1,) * (kept + 1), sum(seconds for _, seconds in spent)
-    sources = (*(guess.source for guess in tree[:kept]), "model")
+    sources = (*(node.source for node in tree[:kept]), "model")
     times = {"draft_seconds": drafting, "verify_seconds": verify, "drafter_seconds": spent}
     return Round(ids, sources, (), verify + drafting, tree=tree, texts=("a",) * len(ids), **times)
 
@@ -22,7 +22,7 @@ def compared(*rounds):
     )
 
 
-TREE = Guess(1, "a", "copy", 0.9, 0), Guess(2, "b", "phrase", 0.1, 1)
+TREE = DraftNode(1, "a", "copy", 0.9, 0), DraftNode(2, "b", "phrase", 0.1, 1)
 SPENT = ("copy", 0.01), ("phrase", 0.03)
 
 

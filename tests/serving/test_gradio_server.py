@@ -15,8 +15,8 @@ from gradio_client.exceptions import AppError, ValidationError
 
 import app
 from dssd.serving import gradio_internals
+from dssd.serving.engine_cache import EngineCache
 from dssd.serving.request_filter import MAX_VALUES, has_too_many_values
-from dssd.serving.shelf import Shelf
 from dssd.serving.worker import Worker
 
 SHORT = {"max_new_tokens": 3}
@@ -28,8 +28,8 @@ def server(folder):
         port = probe.getsockname()[1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gradio_internals, "SWEEP_SECONDS", 0.05)
-        worker = Worker(Shelf(device="cpu"), [str(folder)], 600)
-        page = app.launch(worker, port, prevent_thread_lock=True, quiet=True)
+        worker = Worker(EngineCache(device="cpu"), [str(folder)], 600)
+        page = app.launch(worker, port)
         yield page
         page.close(verbose=False)
 

@@ -12,10 +12,10 @@ from gradio_client import Client
 from gradio_client.exceptions import AppError
 from playwright.sync_api import expect
 
-from benchmarks.browser import ask, chromium, demo
 from dssd import InputError
 from dssd.model.checkpoint import Checkpoint
-from dssd.serving.job import Order
+from dssd.serving.backend import Offer
+from tests.browser import ask, chromium, demo
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 15), reason="spaces has no 3.15 build")
 
@@ -77,9 +77,9 @@ def test_a_comparison_is_one_call_in_a_fork_whose_duration_follows_the_request(s
 
     with pytest.raises(AppError, match="top_p"):
         client.predict("red cat", {"top_p": 2}, api_name="/generate")
-    assert len(calls("/schedule")) == 3  # so it cost no quota
     with pytest.raises(AppError, match="no exit head"):
         client.predict("red cat", {"drafters": ["head"]}, api_name="/generate")
+    assert len(calls("/schedule")) == 3  # so they cost no quota
     client.close()
 
 
@@ -101,13 +101,14 @@ def test_what_would_not_fit_an_anonymous_visitors_quota_is_refused_with_what_doe
     from dssd.serving.zero_gpu import ZeroGpu
 
     monkeypatch.setattr(Checkpoint, "weight_bytes", 3_422_000_000)  # the 1.7B model's
-    list((host := ZeroGpu(None, {}, 600)).answer(Order(str(items))))
+    loaded = (backend := ZeroGpu(None, Offer(), 600)).load(str(items))
 
     def duration(length):
-        return host.duration(Order(str(items), "red cat", {"max_new_tokens": length, "compare": 1}))
+        options = {"max_new_tokens": length, "compare": True}
+        return backend.duration(str(items), loaded.requests.build("red cat", options))
 
     with pytest.raises(InputError, match=r"A length of \d+ fits, and more once") as caught:
         duration(1024)
     assert 1.5 * duration(int(re.search(r"length of (\d+)", str(caught.value))[1])) <= 120
-    host._compiled.add(str(items))
+    loaded.compiled = True
     assert 1.5 * duration(2048) <= 120

@@ -10,7 +10,7 @@ from torch import Tensor
 from dssd.kernels.cuda.program import Gpu, GraphProgram
 from dssd.kernels.cuda.storage import TiledMatrix
 from dssd.kernels.layout import MAX_PATH, PREVIOUS, chain
-from dssd.kernels.protocol import Linear, Mover, Picker
+from dssd.kernels.protocol import Linear, Mover
 from dssd.kernels.reference import ReferenceCache, TorchMemory
 
 
@@ -21,6 +21,7 @@ def thirds_for(capability: tuple[int, int]) -> Any:
 class CudaKernels(TorchMemory):
     tree_sizes: tuple[int, ...] = (1, 4, 8, 16, 24, 32, 48, 64)
     notice: str | None = None
+    picker = staticmethod(GraphProgram.picker)
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.gpu = device, Gpu(device)
@@ -40,9 +41,6 @@ class CudaKernels(TorchMemory):
 
     def compile(self, compute: Callable[[Any], Sequence[Tensor]], max_rows: int) -> GraphProgram:
         return GraphProgram(compute, max_rows, self.gpu, self._thirds)
-
-    def picker(self, program: GraphProgram, vocabulary: int) -> Picker:
-        return program.picker(vocabulary)
 
     def mover(self, cache: ReferenceCache, tables: Sequence[Tensor]) -> Mover:
         program = self.compile(lambda ops: ops.move(cache, tables), MAX_PATH)

@@ -109,10 +109,17 @@ class GraphProgram:
     def picker(self, vocabulary: int) -> Picker:
         buffers = PickBuffers(self._ops.rows, vocabulary, self._gpu.device)
 
-        def picks(layout: Layout, sampler: Sampler, text: Sequence[int]) -> Callable[[int], int]:
+        def picks(
+            layout: Layout,
+            sampler: Sampler,
+            text: Sequence[int],
+            look: Callable[[Tensor], None] | None = None,
+        ) -> Callable[[int], int]:
             with self._gpu.selected():
                 buffers.fill(layout, sampler, text)
                 (logits,) = self._run(layout)
+                if look:
+                    look(logits[: len(layout)])
                 # The graph is still running, so this launch takes no time of its own.
                 replace(self._ops, rows=len(layout)).pick(logits, buffers)
                 (tokens,) = self._gpu.fetch([buffers.picks[: len(layout)]])

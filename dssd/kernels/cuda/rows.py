@@ -3,6 +3,8 @@
 A mask never joins a vector with a scalar by `&`: Triton 3.9's interpreter makes that an int32.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -15,7 +17,7 @@ PATH, MAX_PATH = tl.constexpr(layout.PATH), tl.constexpr(layout.MAX_PATH)
 COLUMNS = tl.constexpr(layout.COLUMNS)
 PIECE = tl.constexpr(1024)  # floats that one program copies
 
-type Pointer = tl.tensor
+Pointer: TypeAlias = tl.tensor  # noqa: UP040 (Triton cannot compile a `type` alias)
 
 
 @triton.jit

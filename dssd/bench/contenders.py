@@ -1,0 +1,63 @@
+"""Who takes part in a benchmark."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from dssd.bench.records import DRAFTING, PLAIN, Contender, Plan
+from dssd.errors import InputError
+
+OWN = "own"  # the process of all DSSD's contenders
+WRONG = "always wrong"  # stands for that drafter in a contender's settings
+
+
+def _own(name: str, about: str, **options: Any) -> Contender:
+    return Contender(name, about, OWN, PLAIN, [options])
+
+
+def _ablations(setup: Mapping[str, Any]) -> list[Contender]:
+    names, found = setup["drafters"], []
+    for name in names if len(names) > 1 else ():
+        found.append(_own(f"only-{name}", f"The {name} drafter alone", drafters=[name]))
+    for name in names if len(names) > 2 else ():
+        others = [other for other in names if other != name]
+        found.append(_own(f"no-{name}", f"All drafters but {name}", drafters=others))
+    for layer in setup["exit_layers"]:
+        found.append(_own(f"exit-{layer}", f"The head set to layer {layer}", exit_layer=layer))
+    about = "A drafter that is sure and always wrong"
+    found.append(_own("wrong", about, drafters=[WRONG]))
+    return [*found, _own("with-wrong", f"{about}, beside all others", drafters=[*names, WRONG])]
+
+
+def _peers(assisted: bool) -> list[Contender]:
+    def peer(name: str, about: str, baseline: str, *settings: Mapping[str, Any]) -> Contender:
+        return Contender(name, about, name, baseline, settings or [{}])
+
+    both = False, True
+    usual = [{"flash_attn": flash, "use_mmap": mapped} for flash in both for mapped in both]
+    lookups = [{**each, "lookup": tokens} for each in usual for tokens in (1, 2, 4)]
+    copies = [{"prompt_lookup_num_tokens": tokens} for tokens in (2, 4, 10)]
+    found = [
+        peer("llama.cpp", "F16", "llama.cpp", *usual),
+        peer("llama.cpp-lookup", "F16 with prompt lookup", "llama.cpp", *lookups),
+        peer("llama.cpp-q8", "Q8_0: rounded, so a different model", "llama.cpp-q8", *usual),
+        peer("transformers", "bfloat16", "transformers"),
+        peer("transformers-lookup", "bfloat16 with prompt lookup", "transformers", *copies),
+    ]
+    assistant = peer("transformers-assistant", "bfloat16 with an assistant model", "transformers")
+    return found + [assistant] * assisted
+
+
+def choose_contenders(plan: Plan, setup: Mapping[str, Any], assisted: bool) -> list[Contender]:
+    further = _ablations(setup) * plan.ablate + _peers(assisted) * plan.peers
+    for pattern in plan.only:
+        if not any(fnmatchcase(each.name, pattern) for each in further):
+            offer = ", ".join(each.name for each in further) or "none without --peers or --ablate"
+            raise InputError(f"No contender matches {pattern!r}. There are: {offer}.")
+    chosen = [c for c in further if any(fnmatchcase(c.name, p) for p in plan.only or ["*"])]
+    names = {name for each in chosen for name in (each.name, each.baseline)}
+    return [
+        _own(PLAIN, "DSSD's plain decoding", drafters=[]),
+        _own(DRAFTING, "DSSD's default drafting"),
+        *(each for each in further if each.name in names),
+    ]

@@ -1,0 +1,82 @@
+"""`dssd generate`."""
+
+import argparse
+import sys
+from collections import deque
+from typing import Any
+
+from rich.console import Console
+
+from dssd.cli import terminal
+from dssd.cli.arguments import LOADING, check_outputs, given
+from dssd.errors import InputError
+from dssd.files import read_text, write_atomically
+from dssd.records.generation import Generation
+from dssd.records.saved import save_run
+from dssd.text.messages import with_system
+from render import run_html
+from render.sources import DRAFTERS, describe
+
+
+def run(args: argparse.Namespace) -> None:
+    prompt: Any = _read_prompt(args.prompt)
+    if "prediction_file" in args:
+        args.prediction = read_text(args.prediction_file, "The prediction")
+    args.compare = args.compare or "html" in args  # a replay needs both runs
+
+    check_outputs(args, "html", "save")
+
+    # Here, so that a bad argument is refused before these are imported.
+    from dssd.decoding.options import Options
+    from dssd.engine import Engine
+
+    options = given(args, Options.model_fields)
+    if "allow_reserved" in args:
+        options["reserved"] = args.allow_reserved
+    prompt = with_system(prompt, vars(args).get("system"))
+    Options.parse(options)  # before the model loads
+    with terminal.progress_bars(keep=False) as progress:
+        engine = Engine.load(args.model, progress=progress, **given(args, LOADING))
+    if "drafters" in options:  # the list narrows down the built-in ones only
+        options["drafters"] += [name for name in engine.drafters if name not in DRAFTERS]
+    stream, out = engine.stream(prompt, **options), Console()
+    try:
+        for round_ in stream:
+            if not round_.plain:
+                terminal.write_pieces(out, round_.pieces)
+        print(flush=True)
+    except OSError:  # as when the reader has had enough. The files are still wanted.
+        if "save" in args or "html" in args:
+            deque(stream, maxlen=0)
+            _write_run(args, stream.generation)
+        raise
+
+    generation, err = stream.generation, Console(stderr=True)
+    _write_run(args, generation)
+    if generation and generation.inputs.dropped:
+        print(
+            f"The tokenizer dropped {generation.inputs.dropped[:40]!r} from the prompt.",
+            file=sys.stderr,
+        )
+    if generation and (err.is_terminal or args.compare):
+        labels = {
+            source: describe(source, generation.exit_layer).label
+            for source in generation.possible_sources
+        }
+        err.print("", terminal.summary(generation, labels), sep="\n", soft_wrap=True)
+
+
+def _read_prompt(given: str | None) -> str:
+    if given not in (None, "-"):
+        return str(given)
+    if given is None and sys.stdin.isatty():
+        raise InputError("Give a prompt, or pipe one in.")
+    return read_text(sys.stdin.fileno(), "The prompt")
+
+
+def _write_run(args: argparse.Namespace, run: Generation | None) -> None:
+
+    if run and "save" in args:
+        save_run(run, args.save)
+    if run and "html" in args:
+        write_atomically(args.html, run_html(run).encode())

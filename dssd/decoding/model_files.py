@@ -1,0 +1,127 @@
+"""What an engine is made from, and the memory that it will take. No weights are loaded here."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from dssd.decoding.options import Options
+from dssd.drafters.custom import DrafterClass
+from dssd.drafters.draft_model import check_tokenizers
+from dssd.drafters.head import CONTEXT_TOKENS
+from dssd.drafters.protocol import SOURCES
+from dssd.errors import InputError
+from dssd.kernels.memory import Memory
+from dssd.model.architecture import count_weights
+from dssd.model.checkpoint import Checkpoint
+from dssd.model.runner import SPARE_SLOTS
+from dssd.pack.stored import Pack, find_pack
+from dssd.progress import Progress, silent
+from dssd.records.parts import Setup
+
+Location = str | os.PathLike[str]
+
+CACHE_SHARE = 0.5  # of the memory beside the weights, when the caller does not choose a context
+WORD_BYTES = 2400  # for each token of a vocabulary, as measured: mostly the tokenizer and logits
+RECORD_BYTES = 1500  # for each token of a text: its record, and the copy drafter's index
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    checkpoint: Checkpoint
+    pack: Pack | None = None
+    draft: Checkpoint | None = None
+    custom: Mapping[str, DrafterClass] = field(default_factory=dict)  # the user's own drafters
+
+    @staticmethod
+    def find(
+        model: Location,
+        draft_model: Location | Literal[False] | None = None,
+        pack: Location | None = None,
+        custom: Mapping[str, DrafterClass] = {},
+        *,
+        memory: float,
+        public: bool = False,
+        progress: Progress = silent,
+    ) -> "ModelFiles":
+        """Download what is missing, unless the weights alone would need more than `memory`."""
+        checkpoint = Checkpoint(model, progress)
+        _ = ModelFiles(checkpoint).sampling  # so that a bad setting costs no download
+        draft = Checkpoint(draft_model, progress) if draft_model else None
+        if draft:
+            check_tokenizers(checkpoint, draft)
+        check_memory(checkpoint, checkpoint.weight_bytes, memory)
+        found = find_pack(checkpoint, pack, public)
+        if draft_model is None and found and found.draft_model:
+            check_tokenizers(checkpoint, draft := Checkpoint(found.draft_model, progress))
+        if draft:
+            check_memory(draft, draft.weight_bytes // 2, memory - checkpoint.weight_bytes)
+            _ = draft.weights
+        return ModelFiles(checkpoint, found, draft, custom)
+
+    @property
+    def sampling(self) -> Options:
+        """The checkpoint's own settings."""
+        checkpoint = self.checkpoint
+        return Options.of_checkpoint(checkpoint.generation_settings, checkpoint.generation_file)
+
+    @property
+    def drafters(self) -> dict[str, tuple[str, ...]]:
+        """The names of those that there are, with their sources."""
+        pack = self.pack
+        has = {"copy": True, "head": pack, "phrase": pack and pack.phrases, "draft": self.draft}
+        built_in = {name: sources for name, sources in SOURCES.items() if has[name]}
+        return built_in | {name: each.sources for name, each in self.custom.items()}
+
+    def describe(self, device: Setup) -> Setup:
+        draft = self.draft.label if self.draft else None
+        names = tuple(self.drafters)
+        return replace(device, model=self.checkpoint.label, drafters=names, draft_model=draft)
+
+    def memory(self, context: int) -> int:
+        """The bytes that the engine takes once its cache is full."""
+        return self._fixed_bytes() + (context + SPARE_SLOTS) * self._slot_bytes()
+
+    def fit_context(self, asked: int | None, memory: Memory) -> int:
+        """Unless it is `asked` for, it follows the total, so not what else is loaded by now."""
+        check_memory(self.checkpoint, self.memory(2), memory.free)
+        trained = self.checkpoint.context
+        room, fits = ((size - self.memory(0)) // self._slot_bytes() for size in memory)
+        if asked is None:
+            return max(2, min(trained, int(CACHE_SHARE * room), fits))
+        if asked > min(trained, fits):
+            limit = f"the model's {trained:,}" if asked > trained else f"the {fits:,} that fit"
+            raise InputError(f"max_context is {asked:,} tokens, which is more than {limit}.")
+        return asked
+
+    def _fixed_bytes(self) -> int:
+        config, weights = self.checkpoint.config, self.checkpoint.weights
+        count = count_weights(config, self.checkpoint.attention, weights.tied)
+        size = count * weights.dtype.itemsize + WORD_BYTES * config.vocab_size
+        if draft := self.draft:  # all int8, with the embedding once more as it was saved
+            words = draft.config.vocab_size * draft.config.hidden_size
+            size += count_weights(draft.config, draft.attention, tied=True)
+            size += words * draft.weights.dtype.itemsize + WORD_BYTES * draft.config.vocab_size
+        if pack := self.pack:  # the head as it was read and as the kernels hold it, and its tokens
+            size += 2 * sum(part.weight.nbytes for part in pack.head.parts().values())
+            size += (len(pack.frequent) + 4 * CONTEXT_TOKENS) * config.hidden_size
+            size += sum(each.nbytes for each in vars(pack.phrases).values()) if pack.phrases else 0
+        return int(size)
+
+    def _slot_bytes(self) -> int:
+        size = RECORD_BYTES
+        for model in filter(None, (self.checkpoint, self.draft)):
+            size += model.config.num_hidden_layers * model.attention.bytes_per_slot
+            size += 4 * (model.config.hidden_size + model.attention.head_dim)  # state, rotation
+        if pack := self.pack:  # the states at its exits, and the head's own estimate and cache
+            size += 4 * self.checkpoint.config.hidden_size * (len(pack.head.from_exits) + 1)
+            size += pack.shape.attention.bytes_per_slot
+        return int(size)
+
+
+def check_memory(checkpoint: Checkpoint, needed: int, free: float) -> None:
+    if needed > free:
+        raise InputError(
+            f"{checkpoint.name} needs {needed / 1e6:,.0f} MB of memory, and "
+            f"{free / 1e6:,.0f} MB is free for it."
+        )

@@ -1,0 +1,228 @@
+"""A pack: what `dssd train` makes for one model. docs/training.md describes the files."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors import numpy as arrays
+from safetensors.torch import load, save
+
+from dssd.errors import InputError
+from dssd.files import home, write_atomically
+from dssd.kernels.protocol import Linear
+from dssd.model.checkpoint import Checkpoint
+from dssd.model.head import Head, HeadShape
+from dssd.model.tokenizer import extends, vocabulary_hash
+from dssd.pack.phrases import Phrases
+from dssd.pack.scorer import Scorer
+
+FORMAT = 2
+MANIFEST = "pack.json"
+
+
+@dataclass(frozen=True)
+class Exit:
+    """The head at one exit layer. A token's probability of being the model's greedy pick is
+    `coverage * softmax(sharpness * logits + familiarity * rarity of the tokens in the text)`.
+    """
+
+    sharpness: float  # for the token after a verified one
+    sharpness_ahead: float  # for the token after a drafted one
+    familiarity: float
+    # Accuracy on held-out answers.
+    top_1: float
+    top_4: float
+    top_1_ahead: float
+
+
+@dataclass(frozen=True)
+class Pack:
+    model: Mapping[str, Any]  # from `describe`
+    shape: HeadShape
+    head: Head[Linear]
+    frequent: torch.Tensor  # the ids that the head always scores, commonest first
+    coverage: float
+    exits: Mapping[int, Exit]  # by layer
+    recipe: Mapping[str, Any]
+    phrases: Phrases | None = None
+    scorer: Scorer | None = None
+    draft_model: str | None = None
+    user_prompts: tuple[str, ...] = ()  # hashes of those that its text derives from
+    private: bool = False  # its drafts may quote a user's prompts
+
+    def save(self, folder: Path) -> None:
+        tensors = {"frequent": self.frequent.int()}
+        for name, linear in self.head.parts().items():
+            for key, part in linear.tensors().items():
+                tensors[f"{name}.{key}"] = part.cpu().contiguous().clone()
+        if self.scorer:
+            tensors["judge.inner"] = torch.tensor(self.scorer.inner)
+            tensors["judge.outer"] = torch.tensor(self.scorer.outer)
+        files = {"head": save(tensors)}
+        if self.phrases:
+            files["phrases"] = arrays.save(vars(self.phrases))
+        hashes = {kind: hashlib.sha256(data).hexdigest() for kind, data in files.items()}
+        manifest = {
+            "format": FORMAT,
+            "model": self.model,
+            "sha256": hashes,
+            "head": asdict(self.shape),
+            "coverage": self.coverage,
+            "exits": {layer: asdict(each) for layer, each in self.exits.items()},
+            "judge": self.scorer and self.scorer.kinds,
+            "draft_model": self.draft_model,
+            "recipe": self.recipe,
+            "private": self.private,
+            "user_prompts": self.user_prompts,
+        }
+        # The manifest goes last and names its tensors, so an older pack stays whole until then.
+        paths = {kind: folder / _file_name(kind, digest) for kind, digest in hashes.items()}
+        for kind, data in files.items():
+            write_atomically(paths[kind], data)
+        write_atomically(folder / MANIFEST, f"{json.dumps(manifest, indent=2)}\n".encode())
+        for kind in ("head", "phrases"):
+            for older in set(folder.glob(f"{kind}-{'[0-9a-f]' * 12}.safetensors")):
+                if older != paths.get(kind):
+                    older.unlink()
+
+    @staticmethod
+    def load(folder: Path) -> "Pack":
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            if manifest["format"] > FORMAT:
+                raise ValueError(f"its format {manifest['format']} needs a newer DSSD")
+            if manifest["format"] == 1:
+                return _parse(*_from_format_1(folder, manifest), None)
+            hashes, phrases = manifest["sha256"], None
+            if "phrases" in hashes:
+                phrases = Phrases(**arrays.load(_read(folder, "phrases", hashes["phrases"])))
+            return _parse(manifest, load(_read(folder, "head", hashes["head"])), phrases)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"Cannot read the pack in {folder}: {cause}") from error
+
+
+def _file_name(kind: str, digest: str) -> str:
+    return f"{kind}-{digest[:12]}.safetensors"
+
+
+def _read(folder: Path, kind: str, digest: str) -> bytes:
+    """Packs in one folder may share a file, which then lies beside them."""
+    name = _file_name(kind, digest)
+    shared = folder.resolve().parent / name
+    data = (shared if shared.is_file() else folder / name).read_bytes()
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise ValueError(f"its {kind} file is damaged")
+    return data
+
+
+def _parse(
+    manifest: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], phrases: Phrases | None
+) -> Pack:
+    def linear(name: str) -> Linear:
+        scale, bias, norm = (tensors.get(f"{name}.{key}") for key in ("scale", "bias", "norm"))
+        return Linear(tensors[f"{name}.weight"], bias, scale, norm, gated=name == "gate_up")
+
+    exits = {int(layer): Exit(**each) for layer, each in manifest["exits"].items()}
+    read = [layer for layer in exits if layer or "from_exit_0.weight" in tensors]
+    scorer = None
+    if kinds := manifest["judge"]:
+        inner, outer = (np.array(tensors[f"judge.{key}"].numpy()) for key in ("inner", "outer"))
+        scorer = Scorer(tuple(kinds), inner, outer)
+    return Pack(
+        manifest["model"],
+        HeadShape(**manifest["head"]),
+        Head.from_parts(linear, read),
+        tensors["frequent"].long(),
+        manifest["coverage"],
+        exits,
+        manifest["recipe"],
+        phrases,
+        scorer,
+        manifest["draft_model"],
+        tuple(manifest["user_prompts"]),
+        bool(manifest.get("private") or manifest["user_prompts"]),
+    )
+
+
+def _from_format_1(
+    folder: Path, manifest: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Format 1 has a head for one exit layer, and nothing else."""
+    shape, fit = dict(manifest["head"]), {**manifest["calibration"], **manifest["held_out"]}
+    layer, tensors = shape.pop("exit_layer"), load(_read(folder, "head", shape.pop("sha256")))
+    coverage, _ = fit.pop("coverage"), fit.pop("tokens")
+    changes = {"head": shape, "coverage": coverage, "exits": {layer: {**fit, "familiarity": 0.0}}}
+    return {**manifest, **changes, "judge": None, "draft_model": None, "user_prompts": ()}, {
+        name.replace("from_exit", f"from_exit_{layer}"): tensor for name, tensor in tensors.items()
+    }
+
+
+def describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a pack records of its model. A fine-tune differs in name and fingerprint only."""
+    config = checkpoint.config
+    return {
+        "name": checkpoint.label,
+        "fingerprint": checkpoint.fingerprint,
+        "hidden_size": config.hidden_size,
+        "layers": config.num_hidden_layers,
+        "vocabulary_size": config.vocab_size,
+        "tokenizer": vocabulary_hash(checkpoint.tokenizer),
+    }
+
+
+def mismatch(pack: Pack, checkpoint: Checkpoint) -> str | None:
+    """Why the pack cannot serve this model, if it cannot."""
+    theirs, ours = pack.model, describe(checkpoint)
+    largest = max(int(pack.frequent.max()), int(pack.phrases.ids.max()) if pack.phrases else 0)
+    fits = {key: theirs.get(key) == ours[key] for key in ("hidden_size", "layers")}
+    # A fine-tune may have added tokens, which the head then scores once the text has them.
+    fits["vocabulary_size"] = largest < ours["vocabulary_size"]
+    size, hashed = theirs.get("vocabulary_size", 0), theirs.get("tokenizer", "")
+    fits["tokenizer"] = extends(checkpoint.tokenizer, hashed, size)
+    wrong = next((key for key, fit in fits.items() if not fit), None)
+    return wrong and f"its {wrong} is {theirs.get(wrong)}, not {ours[wrong]}"
+
+
+def user_folder(checkpoint: Checkpoint) -> Path:
+    """Where a pack for this model is saved by default, and looked for first."""
+    return home() / "packs" / checkpoint.fingerprint
+
+
+def shipped_packs(key: str, value: str) -> Iterator[Pack]:
+    """Those whose model has this fingerprint, tokenizer or name."""
+    for manifest in sorted(Path(str(resources.files("dssd")), "packs").glob(f"*/{MANIFEST}")):
+        if json.loads(manifest.read_bytes())["model"][key] == value:
+            yield Pack.load(manifest.parent)
+
+
+def find_pack(
+    checkpoint: Checkpoint, named: str | os.PathLike[str] | None = None, public: bool = False
+) -> Pack | None:
+    """The named pack; or else the user's own for exactly this model, or a shipped one.
+
+    For `public` use, a private pack has to be named.
+    """
+    if named is not None:
+        pack = Pack.load(Path(named).expanduser())
+        if cause := mismatch(pack, checkpoint):
+            raise InputError(f"The pack in {named} does not fit {checkpoint.name}: {cause}.")
+        return pack
+    if ((folder := user_folder(checkpoint)) / MANIFEST).is_file():
+        pack = Pack.load(folder)
+        if not (public and pack.private):
+            return pack
+        logging.getLogger("dssd").warning(
+            f"The pack in {folder} holds text from your prompts, so it is not served. "
+            "To serve it, pass that folder as --pack."
+        )
+    return next(shipped_packs("fingerprint", checkpoint.fingerprint), None)

@@ -1,0 +1,1 @@
+"""Which drafts a pass should verify: what each is worth, and what a row costs."""

@@ -1,0 +1,1 @@
+"""A run's record, and its saved form. Nothing here needs a model."""

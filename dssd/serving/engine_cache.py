@@ -1,0 +1,81 @@
+"""The loaded engines, within a memory budget. The least recently used leaves first."""
+
+import gc
+from collections import OrderedDict
+from collections.abc import Generator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from dssd.progress import Progress, silent
+from dssd.serving.backend import Offer
+from dssd.serving.job import Update
+
+if TYPE_CHECKING:
+    from dssd.decoding.request import Request
+    from dssd.engine import Engine
+
+SHARE = 0.8  # of the memory that is free at the start, if the operator sets no budget
+
+
+class EngineCache:
+    def __init__(
+        self,
+        budget: int | None = None,
+        offer: Offer | None = None,
+        device: str = "auto",
+        remember_costs: bool = False,
+    ) -> None:
+        self._budget, self._offer = budget, offer or Offer()
+        self._device, self._remember_costs = device, remember_costs
+        self.engines: OrderedDict[str, Engine] = OrderedDict()
+        self._owners: dict[str, str | None] = {}  # whose text each engine's cache holds
+
+    def ready(self, model: str) -> "Engine | None":
+        return self.engines.get(model)
+
+    def load(self, model: str, progress: Progress = silent) -> "Engine":
+        if model not in self.engines:
+            self.engines[model] = self._new_engine(model, progress)
+        self.engines.move_to_end(model)
+        return self.engines[model]
+
+    def check(self, model: str, request: "Request") -> None:
+        """Any request that could be built can be answered."""
+
+    def answer(
+        self, model: str, request: "Request", visitor: str | None, progress: Progress = silent
+    ) -> Generator[Update, None, None]:
+        # Reuse shows in the timing, so it would tell one visitor how another's prompt began.
+        if self._owners.pop(model, None) != visitor or not visitor:
+            request = replace(request, reuse_cache=False)
+        stream, recorded = self.load(model, progress).start(request), None
+        yield stream.header
+        try:
+            for round_ in stream.steps:
+                self._owners[model] = visitor
+                yield round_ or stream.prefilled
+                if stream.generation and stream.generation is not recorded:
+                    yield (recorded := stream.generation)
+        finally:
+            stream.close()
+
+    def _new_engine(self, model: str, progress: Progress) -> "Engine":
+        progress("Starting the engine", 0)
+        # Here, so that the page is up before these are imported.
+        from dssd.engine import Engine
+        from dssd.kernels import choose_kernels
+        from dssd.kernels.memory import Memory
+
+        kernels = choose_kernels(self._device)
+        total, free = kernels.memory()
+        self._budget = budget = min(self._budget or int(SHARE * free), total)
+        files = self._offer.find(model, budget, progress)
+        # As if it were alone, so that its context does not depend on what was loaded first.
+        context = files.fit_context(None, Memory(budget, budget))
+        while self.engines and self._used() + files.memory(context) > budget:
+            self.engines.popitem(last=False)
+            gc.collect()
+        return Engine(files, kernels, context, progress, self._remember_costs)
+
+    def _used(self) -> int:
+        return sum(engine.memory for engine in self.engines.values())

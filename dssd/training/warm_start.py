@@ -1,0 +1,108 @@
+"""Starts a head from another pack's, even one for a model of another size.
+
+Models with one tokenizer hold much the same facts in their states, up to a linear map. So the other
+model reads some of this one's text, and regression between their states refits the head's ends.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dssd.kernels.protocol import Linear
+from dssd.model.head import Head
+from dssd.model.runner import Runner, chunks
+from dssd.model.transformer import Model, read_embedding
+from dssd.progress import Progress
+from dssd.training.corpus import Text
+from dssd.training.trainable_head import TrainableHead
+
+PAIRED_TOKENS = 24_000
+RIDGE = 0.02  # beside inputs of unit size
+
+
+def _weight(linear: Linear) -> Tensor:
+    weight = linear.weight.float()
+    return weight if linear.scale is None else weight * linear.scale.to(weight.device)[:, None]
+
+
+def _inputs(linear: Linear, states: Tensor) -> Tensor:
+    assert linear.norm is not None
+    return F.rms_norm(states.float(), states.shape[1:], linear.norm.cpu(), linear.eps)
+
+
+def _regress(x: Tensor, y: Tensor) -> Tensor:
+    """The matrix [outputs, inputs] that takes x [rows, inputs] nearest to y [rows, outputs]."""
+    squares = x.T @ x / len(x)
+    squares.diagonal().add_(RIDGE * squares.diagonal().mean())
+    solved: Tensor = torch.linalg.solve(squares, x.T @ y / len(x))
+    return solved.T
+
+
+@torch.no_grad()
+def copy_head(trainable: TrainableHead, head: Head[Linear]) -> None:
+    """Copy a head of the trainable's shapes. Exits that it lacks stay as they are."""
+    given = head.parts()
+
+    def take(name: str) -> Linear:
+        own, other = trainable.head.parts()[name], given.get(name)
+        if other is None:
+            return own
+        weight = _weight(other).to(trainable.device)
+        own.weight.copy_(weight if own.scale is None else weight / own.scale[:, None])
+        norm, bias = (x if x is None else x.to(trainable.device) for x in (other.norm, other.bias))
+        return replace(own, norm=norm, bias=bias)
+
+    trainable.head = Head.from_parts(take, trainable.head.from_exits)
+
+
+@torch.no_grad()
+def translate(
+    head: Head[Linear],
+    model: Model,
+    trainable: TrainableHead,
+    texts: Sequence[Text],
+    progress: Progress,
+) -> Head[Linear]:
+    """The head of `model`, reading and writing the states of the trainable's model."""
+    sizes = np.cumsum([len(text.ids) for text in texts])
+    texts = texts[: int(np.searchsorted(sizes, PAIRED_TOKENS)) + 1]
+    layers = sorted(set(head.from_exits) & set(texts[0].exits))
+    runner = Runner(model, max(len(text.ids) for text in texts), layers)
+    tables = [*runner.exits.values(), runner.finals]
+    fetch = model.kernels.compile(lambda ops: [ops.load(table) for table in tables], runner.slots)
+    read = []
+    for number, text in enumerate(texts):
+        progress("Adapting the other model's head", number / len(texts))
+        for layout in chunks(text.ids.clamp_max(model.vocab - 1).tolist()):
+            runner.read(layout)
+            read.append(torch.from_numpy(np.stack(fetch(layout))))
+    *exits, finals = F.rms_norm(torch.cat(read, dim=1), (model.hidden,))
+
+    def reader(own: Linear, states: Tensor, other: Linear, theirs: Tensor) -> Linear:
+        wanted = F.linear(_inputs(other, theirs), _weight(other))
+        return replace(own, weight=_regress(_inputs(own, states), wanted))
+
+    own, final = trainable.head, torch.cat([text.final for text in texts]).float()
+    early = {at: torch.cat([text.exits[at] for text in texts]) for at in layers}
+    tokens = torch.cat([torch.arange(model.vocab)[::2], *(text.ids for text in texts)])
+    embeddings = trainable.embedding.weight.cpu(), read_embedding(model.checkpoint).weight
+    embedded = [matrix[tokens.clamp_max(len(matrix) - 1)] for matrix in embeddings]
+    mean, spread = finals.mean(dim=0), finals.std(dim=0).clamp_min(1e-4)
+    across = _regress((finals - mean) / spread, final - final.mean(dim=0)) / spread
+    assert head.to_final.bias is not None
+    bias = final.mean(dim=0) + across @ (head.to_final.bias - mean)
+    progress("Adapting the other model's head", 1)
+    return Head(
+        reader(own.from_token, embedded[0], head.from_token, embedded[1]),
+        {
+            at: reader(own.from_exits[at], early[at], head.from_exits[at], theirs)
+            for at, theirs in zip(layers, exits, strict=True)
+        },
+        reader(own.from_previous, final, head.from_previous, finals),
+        head.layer,
+        replace(head.to_final, weight=across @ _weight(head.to_final), scale=None, bias=bias),
+    )

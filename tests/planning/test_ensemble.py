@@ -1,0 +1,39 @@
+"""Drafters beside the shipped 135M pack's scorer, with rows that cost what they do on a CPU."""
+
+import pytest
+
+from dssd.bench.own import WrongDrafter
+from tests.tiny import REAL_MODEL, FixedCosts, Scripted
+
+PROMPTS = ("How does a bicycle pump work?", "List five tips for a job interview.")
+
+
+@pytest.fixture(scope="module")
+def real(load):
+    engine = load(REAL_MODEL)
+    engine.costs = FixedCosts({rows: max(1.0, rows / 8) + rows / 50 for rows in range(1, 17)})
+    return engine
+
+
+def tau(engine, prompts, *more):
+    runs = [
+        engine.generate(p, max_new_tokens=96, drafters=[*engine.drafters, *more]) for p in prompts
+    ]
+    return sum(len(run.ids) - 1 for run in runs) / sum(run.stats["passes"] for run in runs)
+
+
+def test_a_sure_and_wrong_drafter_costs_under_three_percent_of_tau(real):
+    assert tau(real, PROMPTS, WrongDrafter()) > 0.97 * tau(real, PROMPTS)
+
+
+def test_a_good_drafter_soon_prevails_beside_the_scorer(real):
+    answer = real.generate(PROMPTS[0], max_new_tokens=96).ids
+    assert tau(real, PROMPTS[:1], Scripted(answer, reach=15)) > 8
+
+
+def test_the_scorer_stays_on_beside_a_drafter_that_it_does_not_know(real):
+    def first_tree(*more):
+        run = real.generate(PROMPTS[0], max_new_tokens=9, drafters=[*real.drafters, *more])
+        return run.rounds[1].tree
+
+    assert first_tree(Scripted([])) == first_tree() != ()
