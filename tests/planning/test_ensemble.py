@@ -3,6 +3,7 @@
 import pytest
 
 from dssd.bench.own import WrongDrafter
+from dssd.planning.planner import Planner
 from tests.tiny import REAL_MODEL, FixedCosts, Scripted
 
 PROMPTS = ("How does a bicycle pump work?", "List five tips for a job interview.")
@@ -11,8 +12,13 @@ PROMPTS = ("How does a bicycle pump work?", "List five tips for a job interview.
 @pytest.fixture(scope="module")
 def real(load):
     engine = load(REAL_MODEL)
-    engine.costs = FixedCosts({rows: max(1.0, rows / 8) + rows / 50 for rows in range(1, 17)})
-    return engine
+    costs = {rows: max(1.0, rows / 8) + rows / 50 for rows in range(1, 17)}
+    engine.costs, commit = FixedCosts(costs), Planner.commit
+    with pytest.MonkeyPatch.context() as patch:  # so that no clock decides anything
+        patch.setattr(
+            Planner, "commit", lambda planner, path, ids, _: commit(planner, path, ids, 1.2)
+        )
+        yield engine
 
 
 def tau(engine, prompts, *more):
@@ -28,7 +34,7 @@ def test_a_sure_and_wrong_drafter_costs_under_three_percent_of_tau(real):
 
 def test_a_good_drafter_soon_prevails_beside_the_scorer(real):
     answer = real.generate(PROMPTS[0], max_new_tokens=96).ids
-    assert tau(real, PROMPTS[:1], Scripted(answer, reach=15)) > 8
+    assert tau(real, PROMPTS[:1], Scripted(answer, reach=15)) > 2 * tau(real, PROMPTS[:1])
 
 
 def test_the_scorer_stays_on_beside_a_drafter_that_it_does_not_know(real):
