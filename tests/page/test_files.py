@@ -5,7 +5,7 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from dssd import open_run, save_run
-from dssd.records.parts import Candidate, DraftNode, Inputs, Setup, Token
+from dssd.records.parts import Candidate, DraftNode, Inputs, Origin, Setup, Token
 from dssd.records.saved import MAX_BYTES
 from render import run_html
 from tests.page.test_inspector import RUN
@@ -65,6 +65,7 @@ def test_text_stays_text_and_what_is_unknown_is_a_dash(recorded, visit, tmp_path
         texts=(HOSTILE,) * 2,
         pieces=((HOSTILE, "copy"), (HOSTILE, "model")),
         places=(1, 2),
+        origins=(Origin("prompt", 2, 1), None),
         tree=(DraftNode(1, HOSTILE, "copy", 0.5, 0), DraftNode(2, HOSTILE, HOSTILE, 0.5, 1)),
         candidates=((Candidate(1, HOSTILE, 0.5),),),
     )
