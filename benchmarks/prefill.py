@@ -1,4 +1,4 @@
-"""Prefill against llama.cpp, at two lengths of prompt. It needs the `peers` extra."""
+"""Prefill against llama.cpp, at two lengths of prompt. It needs llama-server on PATH."""
 
 import json
 import tempfile

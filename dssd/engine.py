@@ -1,5 +1,6 @@
 """The public face of the engine: load a model, then stream or generate."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,12 @@ class Engine:
         self.pack, self.tokenizer = files.pack, files.checkpoint.tokenizer
         self.setup = files.describe(describe(kernels))
 
+        if self.setup.pack_from:
+            about = "%s has no pack of its own, and borrows that of %s."
+            logging.getLogger("dssd").warning(about, self.setup.model, self.setup.pack_from)
+        if files.checkpoint.notice:
+            logging.getLogger("dssd").warning(f"{self.setup.model}: {files.checkpoint.notice}")
+
         self.model = Model(files.checkpoint, kernels, progress)
         self.draft_model = (
             Model(files.draft, kernels, progress, quantized=True) if files.draft else None
@@ -72,7 +79,7 @@ class Engine:
         device: str = "auto",
         kernels: str = "auto",
         draft_model: Location | Literal[False] | None = None,
-        pack: Location | None = None,
+        pack: Location | Literal[False] | None = None,
         custom_drafters: Sequence[str | Callable[[], Drafter]] = (),
         max_context: int | None = None,
         max_memory: int | None = None,
@@ -89,7 +96,13 @@ class Engine:
             chosen = choose_kernels(device, kernels)
         memory = chosen.memory().within(max_memory)
         files = ModelFiles.find(
-            model, draft_model, pack, custom, memory=memory.free, progress=progress
+            model,
+            draft_model,
+            pack,
+            custom,
+            memory=memory.free,
+            expands_to=chosen.expands_to,
+            progress=progress,
         )
         return cls(files, chosen, files.fit_context(max_context, memory), progress, remember_costs)
 

@@ -29,27 +29,42 @@ def _ablations(setup: Mapping[str, Any]) -> list[Contender]:
     return [*found, _own("with-wrong", f"{about}, beside all others", drafters=[*names, WRONG])]
 
 
-def _peers(assisted: bool) -> list[Contender]:
+def _peers(weights: str, same_as_source: bool, assisted: bool) -> list[Contender]:
     def peer(name: str, about: str, baseline: str, *settings: Mapping[str, Any]) -> Contender:
         return Contender(name, about, name, baseline, settings or [{}])
 
-    both = False, True
-    usual = [{"flash_attn": flash, "use_mmap": mapped} for flash in both for mapped in both]
-    lookups = [{**each, "lookup": tokens} for each in usual for tokens in (1, 2, 4)]
+    usual = [{"flash-attn": f, "load-mode": m} for f in ("off", "on") for m in ("none", "mmap")]
+    ngrams = [
+        {"spec-type": "ngram-simple", "spec-ngram-simple-size-n": n, "spec-ngram-simple-size-m": m}
+        for n, m in ((2, 2), (2, 4), (3, 4), (3, 8))
+    ]
+    drafts = [
+        {"spec-type": "draft-simple", "spec-draft-n-max": n, "spec-draft-p-min": 0.5}
+        for n in (3, 6)
+    ]
+    lookups, helped = (
+        [{**each, **more} for each in usual[::2] for more in kind] for kind in (ngrams, drafts)
+    )
     copies = [{"prompt_lookup_num_tokens": tokens} for tokens in (2, 4, 10)]
     found = [
-        peer("llama.cpp", "F16", "llama.cpp", *usual),
-        peer("llama.cpp-lookup", "F16 with prompt lookup", "llama.cpp", *lookups),
+        peer("llama.cpp", weights, "llama.cpp", *usual),
+        peer("llama.cpp-lookup", f"{weights} with n-gram drafting", "llama.cpp", *lookups),
+        peer("llama.cpp-draft", f"{weights} with a Q8_0 draft model", "llama.cpp", *helped),
         peer("llama.cpp-q8", "Q8_0: rounded, so a different model", "llama.cpp-q8", *usual),
         peer("transformers", "bfloat16", "transformers"),
         peer("transformers-lookup", "bfloat16 with prompt lookup", "transformers", *copies),
     ]
-    assistant = peer("transformers-assistant", "bfloat16 with an assistant model", "transformers")
-    return found + [assistant] * assisted
+    found.append(peer("transformers-assistant", "bfloat16 with an assistant model", "transformers"))
+    left_out = ["llama.cpp-draft", "transformers-assistant"] * (not assisted)
+    if not same_as_source:  # these read the safetensors that the model was made from
+        left_out += "llama.cpp-q8", "transformers*"
+    return [each for each in found if not any(fnmatchcase(each.name, name) for name in left_out)]
 
 
 def choose_contenders(plan: Plan, setup: Mapping[str, Any], assisted: bool) -> list[Contender]:
-    further = _ablations(setup) * plan.ablate + _peers(assisted) * plan.peers
+    further = _ablations(setup) * plan.ablate + (
+        _peers(setup["weights"], setup["safetensors"], assisted) if plan.peers else []
+    )
     for pattern in plan.only:
         if not any(fnmatchcase(each.name, pattern) for each in further):
             offer = ", ".join(each.name for each in further) or "none without --peers or --ablate"

@@ -41,6 +41,9 @@ class DssdEngine:
         return {
             "model": engine.model.checkpoint.label,
             "family": engine.model.checkpoint.config.model_type,
+            "weights": engine.setup.weights,
+            "safetensors": not (engine.model.checkpoint.gguf or engine.model.checkpoint.rounding),
+            "pack_from": engine.setup.pack_from,
             "device": device.type,
             "hardware": engine.setup.device,
             "kernels": engine.model.kernels.name,

@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import traceback
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
@@ -54,10 +55,11 @@ class Remote:
     def call(self, method: str, *arguments: Any) -> Any:
         self.peak_bytes = 0
         try:
+            self._children = self._watched.children()  # which is too slow to ask at each look
             self._pipe.send((method, arguments))
             while True:
                 ready = self._pipe.poll(SAMPLE_EVERY)
-                self.peak_bytes = max(self.peak_bytes, self._watched.memory_info().rss)
+                self.peak_bytes = max(self.peak_bytes, self._memory())
                 if ready and (message := self._pipe.recv())[0] == "progress":
                     self._progress(*message[1])
                 elif ready:
@@ -70,7 +72,16 @@ class Remote:
             raise message[1]
         return message[1]
 
+    def _memory(self) -> int:
+        """Its own, or that of a server that it has started."""
+        with suppress(psutil.Error):
+            return int(max(each.memory_info().rss for each in (self._watched, *self._children)))
+        return 0
+
     def close(self) -> None:
+        with suppress(psutil.Error):
+            for child in self._watched.children():
+                child.kill()
         self._process.kill()
         self._process.join()
         self._pipe.close()

@@ -21,7 +21,8 @@ class Plan:
     ablate: bool = False
     only: Sequence[str] = ()  # patterns for the names of the further contenders
     transformers_count: int | None = None  # it is slow, so it may take fewer prompts
-    assistant: str | None = None  # for transformers
+    assistant: str | None = None  # the peers' draft model
+    llama_server: str | None = None  # the program, if it is not the one on PATH
     loading: Mapping[str, Any] = field(default_factory=dict)  # for `Engine.load`
 
 

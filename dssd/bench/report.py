@@ -101,7 +101,7 @@ def _verdict(
     if counts["unfinished"]:
         lines.append(f"Prompts left unfinished by a stop: {counts['unfinished']}.")
     if setup.get("lacks_llama_cpp"):
-        lines.append("llama.cpp was left out. It needs DSSD's [peers] extra, and a Llama model.")
+        lines.append("llama.cpp was left out. It needs llama-server on PATH, or --llama-server.")
     return [
         *lines,
         "All this is for one request at a time. A server that batches requests has fewer spare "

@@ -1,11 +1,11 @@
 """Runs a benchmark: after a warm-up, the contenders take turns at each prompt."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from importlib import resources
-from importlib.util import find_spec
 from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,6 +43,8 @@ def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
     for name in ("count", "transformers_count"):
         if vars(plan)[name] is not None:
             check_number(name, vars(plan)[name], int, least=1)
+    if plan.llama_server and not shutil.which(plan.llama_server):
+        raise InputError(f"--llama-server must name a program, and {plan.llama_server} is none.")
     entries = read_prompts(plan.prompts or FOLDER / "prompts.jsonl")
     with ExitStack() as stack:
         benchmark = _Benchmark(plan, stack, progress)
@@ -76,14 +78,20 @@ class _Benchmark:
     def __init__(self, plan: Plan, stack: ExitStack, progress: Progress) -> None:
         self._plan, self._stack, self._progress = plan, stack, progress
         self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="dssd-bench-")))
+        self._files: dict[tuple[str, str | None], str] = {}  # GGUF, by model and rounding
         self.own = self._start("own:DssdEngine", plan)
         self._processes = {OWN: self.own}
         self.setup: dict[str, Any] = self.own.call("describe")
         self._context: int = self.own.call("context")
-        self._assistant = plan.assistant or self.own.call("assistant") or _assistant_for(plan.model)
+        self._assistant = (
+            plan.assistant
+            or self.own.call("assistant")
+            or _assistant_for(self.setup["pack_from"] or plan.model)
+        )
         self.contenders = choose_contenders(plan, self.setup, bool(self._assistant))
         self.notes: dict[str, Any] = {"max_new_tokens": plan.max_new_tokens, "peers": []}
-        if not (find_spec("llama_cpp") and find_spec("gguf") and self.setup["family"] == "llama"):
+        self._llama_server = shutil.which(plan.llama_server or "llama-server")
+        if not self._llama_server:
             kept = [each for each in self.contenders if not each.name.startswith("llama.cpp")]
             self.notes["lacks_llama_cpp"], self.contenders = kept != self.contenders, kept
 
@@ -150,14 +158,19 @@ class _Benchmark:
             return self._start(
                 "peer_transformers:TransformersEngine", self.own.call("address"), assistant, setup
             )
-        quantized = name.endswith("q8")
-        path = self._folder / ("q8_0.gguf" if quantized else "f16.gguf")
-        if not path.exists():
-            with closing(
-                Remote("gguf_file:GgufWriter", (self._plan.model,), self._progress)
-            ) as writer:
-                writer.call("write", path, quantized)
-        return self._start("peer_llama:LlamaCppEngine", str(path), context, setup)
+        files = {
+            "model": self._gguf(self.own.call("address"), "Q8_0" if name.endswith("q8") else None)
+        }
+        if name.endswith("draft"):
+            files["draft"] = self._gguf(str(self._assistant), "Q8_0")
+        return self._start("peer_llama:LlamaCppEngine", self._llama_server, files, context, setup)
+
+    def _gguf(self, model: str, rounding: str | None) -> str:
+        if (model, rounding) not in self._files:
+            with closing(Remote("gguf_file:GgufWriter", (model,), self._progress)) as writer:
+                path = self._folder / f"{len(self._files)}.gguf"
+                self._files[model, rounding] = str(writer.call("file", path, rounding))
+        return self._files[model, rounding]
 
 
 def _assistant_for(model: str) -> str | None:

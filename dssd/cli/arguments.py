@@ -40,7 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo.set_defaults(custom_drafters=[])
     add = demo.add_argument
     add("-m", "--model", help="Hub id or folder: the model that the page opens on")
-    add("--pack", metavar="FOLDER", help="that model's pack; a private one has to be named here")
+    add("--pack", help="that model's pack; a private one has to be named here")
     add("--port", type=int, metavar="N", help="the port to listen on (7860, or the next free one)")
 
     # An option that is not given is left out, so the engine's own default applies.
@@ -103,16 +103,22 @@ def make_parser() -> argparse.ArgumentParser:
     add("--ablate", action="store_true", help="show what each drafter and exit layer adds")
     add("--only", type=_names, metavar="LIST", help="of those, keep these, as in no-head,llama*")
     add("--transformers-count", type=int, metavar="N", help="it is slow: give it only N prompts")
-    add("--assistant", metavar="MODEL", help="transformers' assistant (the draft model)")
+    add("--assistant", metavar="MODEL", help="the peers' draft model (DSSD's)")
+    add("--llama-server", metavar="PROGRAM", help="llama.cpp's server (the one on PATH)")
     add("--json", type=full_path, metavar="FILE", help="also save the figures")
     add("--html", type=full_path, metavar="FILE", help="also write a report with charts")
 
     for command in (generate, bench):
         add = command.add_argument
-        add("-m", "--model", default=defaults.models()[0], help="Hub id or folder (%(default)s)")
+        add(
+            "-m",
+            "--model",
+            default=defaults.models()[0],
+            help="Hub id, folder or GGUF file, and any :TYPE (%(default)s)",
+        )
         add("-t", "--temperature", type=float, metavar="T", help="0, the default, is greedy")
         add("--draft-model", type=_draft_model, metavar="MODEL", help="or none (the pack's)")
-        add("--pack", metavar="FOLDER", help="a pack made by dssd train --out")
+        add("--pack", help="a pack's folder or Hub repository, a model whose pack to use, or none")
         add("--max-context", type=int, metavar="N", help="tokens of prompt and answer together")
 
     for command in (demo, generate, bench):

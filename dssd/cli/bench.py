@@ -55,7 +55,7 @@ def _table(heading: str, rows: Mapping[str, Mapping[str, Any]], lead: bool = Fal
 def tables(report: Mapping[str, Any]) -> Iterator[RenderableType]:
     setup, contenders = report["setup"], report["contenders"]
     machine = ", ".join([setup["hardware"], setup["kernels"], *setup["peers"]])
-    yield Text(printable(f"{setup['model']} on {machine}\n"), "bold")
+    yield Text(printable(f"{setup['model']} ({setup['weights']}) on {machine}\n"), "bold")
     if len(tasks := contenders[DRAFTING]["tasks"]) > 1:
         yield _table("DSSD by task", tasks)
         yield ""

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import torch
+
 from dssd.decoding.options import Options
 from dssd.drafters.custom import DrafterClass
 from dssd.drafters.draft_model import check_tokenizers
@@ -15,7 +17,8 @@ from dssd.kernels.memory import Memory
 from dssd.model.architecture import count_weights
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import SPARE_SLOTS
-from dssd.pack.stored import Pack, find_pack
+from dssd.pack.finding import find_pack
+from dssd.pack.stored import Pack
 from dssd.progress import Progress, silent
 from dssd.records.parts import Setup
 
@@ -32,15 +35,18 @@ class ModelFiles:
     pack: Pack | None = None
     draft: Checkpoint | None = None
     custom: Mapping[str, DrafterClass] = field(default_factory=dict)  # the user's own drafters
+    expands_to: torch.dtype | None = None  # what its kernels make of quantised weights
+    borrowed: bool = False  # the pack was made for another model
 
     @staticmethod
     def find(
         model: Location,
         draft_model: Location | Literal[False] | None = None,
-        pack: Location | None = None,
+        pack: Location | Literal[False] | None = None,
         custom: Mapping[str, DrafterClass] = {},
         *,
         memory: float,
+        expands_to: torch.dtype | None = None,
         public: bool = False,
         progress: Progress = silent,
     ) -> "ModelFiles":
@@ -57,7 +63,10 @@ class ModelFiles:
         if draft:
             check_memory(draft, draft.weight_bytes // 2, memory - checkpoint.weight_bytes)
             _ = draft.weights
-        return ModelFiles(checkpoint, found, draft, custom)
+        borrowed = bool(
+            pack is None and found and found.model["fingerprint"] != checkpoint.fingerprint
+        )
+        return ModelFiles(checkpoint, found, draft, custom, expands_to, borrowed)
 
     @property
     def sampling(self) -> Options:
@@ -76,7 +85,16 @@ class ModelFiles:
     def describe(self, device: Setup) -> Setup:
         draft = self.draft.label if self.draft else None
         names = tuple(self.drafters)
-        return replace(device, model=self.checkpoint.label, drafters=names, draft_model=draft)
+        lender = self.pack.model["name"] if self.pack and self.borrowed else None
+        return replace(
+            device,
+            model=self.checkpoint.label,
+            weights=self.checkpoint.weights.type,
+            drafters=names,
+            draft_model=draft,
+            pack_from=lender,
+            notice=" ".join(filter(None, (device.notice, self.checkpoint.notice))) or None,
+        )
 
     def memory(self, context: int) -> int:
         """The bytes that the engine takes once its cache is full."""
@@ -95,23 +113,31 @@ class ModelFiles:
         return asked
 
     def _fixed_bytes(self) -> int:
-        config, weights = self.checkpoint.config, self.checkpoint.weights
-        count = count_weights(config, self.checkpoint.attention, weights.tied)
-        size = count * weights.dtype.itemsize + WORD_BYTES * config.vocab_size
-        if draft := self.draft:  # all int8, with the embedding once more as it was saved
-            words = draft.config.vocab_size * draft.config.hidden_size
-            size += count_weights(draft.config, draft.attention, tied=True)
-            size += words * draft.weights.dtype.itemsize + WORD_BYTES * draft.config.vocab_size
+        config = self.checkpoint.config
+        size = self._weight_bytes(self.checkpoint) + WORD_BYTES * config.vocab_size
+        if draft := self.draft:
+            weights, words = draft.weights, draft.config.vocab_size * draft.config.hidden_size
+            size += WORD_BYTES * draft.config.vocab_size
+            if draft.attention.half_cache:
+                size += self._weight_bytes(draft)
+            else:  # all int8, with the embedding once more as it was saved
+                size += count_weights(draft.config, draft.attention, tied=True)
+                size += words * weights.bytes // weights.count
         if pack := self.pack:  # the head as it was read and as the kernels hold it, and its tokens
             size += 2 * sum(part.weight.nbytes for part in pack.head.parts().values())
             size += (len(pack.frequent) + 4 * CONTEXT_TOKENS) * config.hidden_size
             size += sum(each.nbytes for each in vars(pack.phrases).values()) if pack.phrases else 0
         return int(size)
 
+    def _weight_bytes(self, model: Checkpoint) -> int:
+        expanded = self.expands_to if model.attention.half_cache else None
+        return model.weights.count * expanded.itemsize if expanded else model.weights.bytes
+
     def _slot_bytes(self) -> int:
         size = RECORD_BYTES
         for model in filter(None, (self.checkpoint, self.draft)):
-            size += model.config.num_hidden_layers * model.attention.bytes_per_slot
+            halved = model.attention.half_cache and not self.expands_to
+            size += model.config.num_hidden_layers * model.attention.bytes_per_slot // (1 + halved)
             size += 4 * (model.config.hidden_size + model.attention.head_dim)  # state, rotation
         if pack := self.pack:  # the states at its exits, and the head's own estimate and cache
             size += 4 * self.checkpoint.config.hidden_size * (len(pack.head.from_exits) + 1)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from dssd.drafters.neural import Slots
@@ -51,8 +50,8 @@ class HeadWeights:
         self.pack, self._model = pack, model
         self.head = pack.head.map(matrix)
         self.frequent = matrix(replace(output, weight=output.weight[pack.frequent]).quantized())
-        blank = torch.zeros(CONTEXT_TOKENS, model.hidden, dtype=output.weight.dtype)
-        self.blank_output = replace(output, weight=blank)
+        # Of the output matrix's own type, so that its rows can be copied in as they are.
+        self.blank_output = replace(output, weight=output.weight[[0] * CONTEXT_TOKENS])
         self._early: dict[int, Layer[Matrix]] = {}
 
     def early_layers(self, count: int) -> list[Layer[Matrix]]:

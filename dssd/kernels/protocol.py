@@ -20,6 +20,7 @@ from dssd.kernels.layout import SLOT, Layout
 from dssd.kernels.memory import Memory
 from dssd.sampling import Sampler
 
+type Weight = Any  # a tensor, `Blocks` or `Stacked`
 type Matrix = Any
 type Cache = Any
 type Table = Any
@@ -35,7 +36,7 @@ Mover = Callable[[Sequence[int], int], None]
 class Linear:
     """`rms_norm(x) * norm @ weight.T * scale + bias`, with each absent part left out."""
 
-    weight: torch.Tensor  # [outputs, inputs]: bfloat16, float16, float32 or int8
+    weight: Weight  # [outputs, inputs]. A tensor is bfloat16, float16, float32 or int8.
     bias: torch.Tensor | None = None  # [outputs]
     scale: torch.Tensor | None = None  # [outputs]
     norm: torch.Tensor | None = None  # [inputs]
@@ -44,10 +45,18 @@ class Linear:
 
     def quantized(self) -> "Linear":
         """The same in int8, for drafters only: their rounding cannot change the text."""
+        if not isinstance(self.weight, torch.Tensor):  # it is as small already
+            return self
         weight = self.weight.detach().to(torch.float32, copy=True)
         step = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)).clamp_min(1e-12) / 127
         scale = step if self.scale is None else step * self.scale
         return replace(self, weight=weight.div_(step[:, None]).round_().char(), scale=scale)
+
+    def expanded(self, dtype: torch.dtype = torch.float32) -> "Linear":
+        """With a tensor as its weight, for kernels that have no integer blocks."""
+        if isinstance(self.weight, torch.Tensor):
+            return self
+        return replace(self, weight=self.weight.float().to(dtype))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: part for name, part in vars(self).items() if isinstance(part, torch.Tensor)}
@@ -66,6 +75,7 @@ class Attention:
     # float32 [layers, 2, head_dim]: an RMS norm for each query and key, before it is rotated
     norms: torch.Tensor | None = None
     eps: float = 1e-6
+    half_cache: bool = False  # keys and values may be kept as float16
 
     @property
     def bytes_per_slot(self) -> int:
@@ -124,6 +134,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     notice: str | None  # why these kernels stand in for better ones
+    expands_to: torch.dtype | None  # what quantised weights become, unless they stay as they are
     tree_sizes: tuple[int, ...]  # the numbers of rows whose cost is worth measuring
 
     def memory(self) -> Memory:

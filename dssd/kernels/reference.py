@@ -156,12 +156,13 @@ class ReferenceKernels(TorchMemory):
     name = "PyTorch reference"
     tree_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
     picker = staticmethod(pick_on_host)
+    expands_to: torch.dtype | None = torch.float32
 
     def __init__(self, device: torch.device, notice: str | None = None) -> None:
         self.device, self.notice = device, notice
 
     def matrix(self, linear: Linear) -> Linear:
-        parts = linear.tensors().items()
+        parts = (linear := linear.expanded()).tensors().items()
         moved: dict[str, Any] = {name: part.to(self.device, copy=True) for name, part in parts}
         return replace(linear, **moved)
 

@@ -105,3 +105,11 @@ def count_weights(config: Any, attention: Attention, tied: bool) -> int:
     layers = config.num_hidden_layers * (heads + 3 * config.intermediate_size)
     words = config.vocab_size * (1 if tied else 2)
     return int(config.hidden_size * (layers + words))
+
+
+def expects(config: Any, tensor: str) -> bool:
+    """Whether the forward pass would use a tensor of this name, which some family has."""
+    part = tensor.split(".")[-2]
+    if tensor.endswith(".bias"):
+        return part.endswith("_proj") and has_bias(config, part.removesuffix("_proj"))
+    return part not in ("q_norm", "k_norm") or has_head_norms(config)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -47,6 +47,47 @@ def fetch_files(name: str, folder: Path, files: list[str], progress: Progress) -
     with _asking_for(name):
         bar = _reporter(progress)
         snapshot_download(name, revision=folder.name, allow_patterns=files, tqdm_class=bar)
+
+
+def cached_folder(name: str) -> Path | None:
+    with _asking_for(name), suppress(LocalEntryNotFoundError):
+        return Path(snapshot_download(name, allow_patterns=[], local_files_only=True))
+    return None
+
+
+def list_files(name: str) -> list[str]:
+    with _asking_for(name):
+        try:
+            return list(list_repo_files(name))
+        except HfHubHTTPError:
+            raise
+        except Exception as error:  # offline mode and the HTTP library each have their kinds
+            raise LocalEntryNotFoundError(str(error)) from error
+
+
+def fetch_gguf(name: str, files: list[str], progress: Progress) -> Path:
+    """The first of these files. If all are cached, no network is used."""
+    folder = cached_folder(name)
+    if not (folder and all((folder / file).is_file() for file in files)):
+        with _asking_for(name):
+            folder = Path(
+                snapshot_download(name, allow_patterns=files, tqdm_class=_reporter(progress))
+            )
+    return folder / files[0]
+
+
+def fetch_pack(name: str, manifest: str) -> Path | None:
+    """The folder of a repository that holds a pack. None if it holds something else."""
+    if not ((folder := cached_folder(name)) and (folder / manifest).is_file()):
+        with _asking_for(name):
+            folder = Path(
+                snapshot_download(name, allow_patterns=[manifest], tqdm_class=_reporter(silent))
+            )
+    if not (folder / manifest).is_file():
+        return None
+    if not any(folder.glob("head-*.safetensors")):
+        fetch_files(name, folder, ["head-*.safetensors", "phrases-*.safetensors"], silent)
+    return folder
 
 
 def is_missing(name: str, folder: Path, file: str) -> bool:

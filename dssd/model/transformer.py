@@ -7,7 +7,17 @@ from functools import reduce
 import numpy as np
 import torch
 
-from dssd.kernels.protocol import Activations, Attention, Cache, Kernels, Linear, Matrix, Ops
+from dssd.kernels.blocks import Blocks, Stacked, join_blocks
+from dssd.kernels.protocol import (
+    Activations,
+    Attention,
+    Cache,
+    Kernels,
+    Linear,
+    Matrix,
+    Ops,
+    Weight,
+)
 from dssd.model.architecture import has_bias, has_head_norms
 from dssd.model.checkpoint import Checkpoint
 from dssd.progress import Progress, silent
@@ -40,10 +50,13 @@ def forward(
     return [states[tap] for tap in taps]
 
 
-def _concatenate(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+def _concatenate(parts: Sequence[Weight]) -> Weight:
     """In NumPy's memory: glibc often fails to reuse PyTorch's aligned blocks, so a temporary for
     each layer would add up to most of a second copy of the model.
     """
+    formats = {part.format if isinstance(part, Blocks) else None for part in parts}
+    if formats != {None}:
+        return join_blocks(parts) if len(formats) == 1 else Stacked(tuple(parts))
     dtype = reduce(torch.promote_types, (part.dtype for part in parts))
     raw = np.concatenate([part.to(dtype).view(torch.uint8).numpy() for part in parts])
     return torch.from_numpy(raw).view(dtype)

@@ -1,18 +1,23 @@
 """A checkpoint's tensors, from the files that transformers would read."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from math import prod
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
 
 from dssd.errors import InputError, quoted
+from dssd.kernels.blocks import BLOCK
+from dssd.kernels.protocol import Weight
 from dssd.model.folder import Folder
 
 WEIGHT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+ROUNDINGS = {"Q8_0": 8.5, "Q4_0": 4.5}  # bits for each weight
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -21,9 +26,61 @@ class _Place(NamedTuple):
     file: str
     key: str
     dtype: str
+    size: int
 
 
-class Weights:
+class Weights(Protocol):
+    """A model's tensors, by the names that transformers gives them."""
+
+    @property
+    def type(self) -> str:
+        """Such as BF16 or Q4_K_M."""
+
+    @property
+    def tied(self) -> bool:
+        """Whether the embedding is the output matrix too."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def bytes(self) -> int:
+        """Once they are loaded, by kernels that keep their type."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the start of every tensor: it tells models apart wherever they are stored."""
+
+    def tensor(self, name: str, *shape: int) -> Weight: ...
+
+
+def rounded_type(type_: str, name: str, shape: Sequence[int]) -> str | None:
+    """Of one tensor in a model of this type. The output matrix suffers most, and keeps 8 bits."""
+    if len(shape) == 1 or shape[1] % BLOCK:
+        return None
+    return "Q8_0" if name in (EMBEDDING, OUTPUT) else type_
+
+
+class RoundedWeights:
+    """Another model's matrices, rounded as llama.cpp would round them."""
+
+    def __init__(self, source: Weights, type_: str, words: int) -> None:
+        """`words` is the number of weights in the embedding."""
+        self._source, self.type, self.tied, self.count = source, type_, source.tied, source.count
+        outside = words * (1 if self.tied else 2)
+        self.bytes = (
+            int((self.count - outside) * ROUNDINGS[type_] + outside * ROUNDINGS["Q8_0"]) // 8
+        )
+        self.fingerprint = f"{source.fingerprint}-{type_.lower()}"
+
+    def tensor(self, name: str, *shape: int) -> Weight:
+        from dssd.model.gguf import types  # here, so that other models need no `gguf`
+
+        tensor, type_ = self._source.tensor(name, *shape), rounded_type(self.type, name, shape)
+        return types.decode(type_, types.encode(type_, tensor)) if type_ else tensor
+
+
+class SafetensorsWeights:
     """Making one downloads the files."""
 
     def __init__(self, folder: Folder, config: Any) -> None:
@@ -36,7 +93,8 @@ class Weights:
                 for key in opened.keys():  # noqa: SIM118 (it is no mapping)
                     # A model that was saved without its output layer has no prefix.
                     name = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
-                    self._places[name] = _Place(file, key, opened.get_slice(key).get_dtype())
+                    part = opened.get_slice(key)
+                    self._places[name] = _Place(file, key, part.get_dtype(), prod(part.get_shape()))
         self._may_tie = bool(config.tie_word_embeddings)
         if self._may_tie and EMBEDDING not in self._places and OUTPUT in self._places:
             self._places[EMBEDDING] = self._places.pop(OUTPUT)
@@ -49,10 +107,19 @@ class Weights:
         return self._may_tie
 
     @property
-    def dtype(self) -> torch.dtype:
+    def type(self) -> str:
         """That of most tensors, which need not be the one in config.json."""
         kinds = [place.dtype for place in self._places.values()]
-        return WEIGHT_TYPES.get(max(set(kinds), key=kinds.count, default=""), torch.bfloat16)
+        return max(set(kinds), key=kinds.count, default="BF16")
+
+    @property
+    def count(self) -> int:
+        twice = self._places[OUTPUT].size if self.tied and OUTPUT in self._places else 0
+        return sum(place.size for place in self._places.values()) - twice
+
+    @property
+    def bytes(self) -> int:
+        return self.count * WEIGHT_TYPES.get(self.type, torch.bfloat16).itemsize
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         tensor, model = self._read(name), self._folder.name
@@ -69,20 +136,27 @@ class Weights:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the start of every tensor: it tells models apart wherever they are stored."""
         digest, folder = hashlib.sha256(), self._folder
         with folder.reading(), ExitStack() as stack:
             names = {place.file for place in self._places.values()}
             files = {n: stack.enter_context(safe_open(folder.path / n, "pt")) for n in names}
-            for name, (file, key, _) in sorted(self._places.items()):
+            for name, (file, key, *_) in sorted(self._places.items()):
                 if name.endswith(".weight"):
                     digest.update(files[file].get_slice(key)[:1].float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    def stored(self, name: str) -> torch.Tensor | None:
+        """As it was saved, if the model has it."""
+        return (
+            self._read(name)
+            if name in self._places and not (name == OUTPUT and self.tied)
+            else None
+        )
+
     def _read(self, name: str) -> torch.Tensor:
         if name not in self._places:
             raise InputError(f"{self._folder.name} has no tensor {name}.")
-        file, key, _ = self._places[name]
+        file, key, *_ = self._places[name]
         # Opened anew each time, so that pages already read do not stay mapped.
         with self._folder.reading(file), safe_open(self._folder.path / file, "pt") as opened:
             tensor: torch.Tensor = opened.get_tensor(key)

@@ -2,11 +2,8 @@
 
 import hashlib
 import json
-import logging
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +14,9 @@ from safetensors import numpy as arrays
 from safetensors.torch import load, save
 
 from dssd.errors import InputError
-from dssd.files import home, write_atomically
+from dssd.files import write_atomically
 from dssd.kernels.protocol import Linear
-from dssd.model.checkpoint import Checkpoint
 from dssd.model.head import Head, HeadShape
-from dssd.model.tokenizer import extends, vocabulary_hash
 from dssd.pack.phrases import Phrases
 from dssd.pack.scorer import Scorer
 
@@ -165,64 +160,3 @@ def _from_format_1(
     return {**manifest, **changes, "judge": None, "draft_model": None, "user_prompts": ()}, {
         name.replace("from_exit", f"from_exit_{layer}"): tensor for name, tensor in tensors.items()
     }
-
-
-def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What a pack records of its model. A fine-tune differs in name and fingerprint only."""
-    config = checkpoint.config
-    return {
-        "name": checkpoint.label,
-        "fingerprint": checkpoint.fingerprint,
-        "hidden_size": config.hidden_size,
-        "layers": config.num_hidden_layers,
-        "vocabulary_size": config.vocab_size,
-        "tokenizer": vocabulary_hash(checkpoint.tokenizer),
-    }
-
-
-def mismatch(pack: Pack, checkpoint: Checkpoint) -> str | None:
-    """Why the pack cannot serve this model, if it cannot."""
-    theirs, ours = pack.model, describe(checkpoint)
-    largest = max(int(pack.frequent.max()), int(pack.phrases.ids.max()) if pack.phrases else 0)
-    fits = {key: theirs.get(key) == ours[key] for key in ("hidden_size", "layers")}
-    # A fine-tune may have added tokens, which the head then scores once the text has them.
-    fits["vocabulary_size"] = largest < ours["vocabulary_size"]
-    size, hashed = theirs.get("vocabulary_size", 0), theirs.get("tokenizer", "")
-    fits["tokenizer"] = extends(checkpoint.tokenizer, hashed, size)
-    wrong = next((key for key, fit in fits.items() if not fit), None)
-    return wrong and f"its {wrong} is {theirs.get(wrong)}, not {ours[wrong]}"
-
-
-def user_folder(checkpoint: Checkpoint) -> Path:
-    """Where a pack for this model is saved by default, and looked for first."""
-    return home() / "packs" / checkpoint.fingerprint
-
-
-def shipped_packs(key: str, value: str) -> Iterator[Pack]:
-    """Those whose model has this fingerprint, tokenizer or name."""
-    for manifest in sorted(Path(str(resources.files("dssd")), "packs").glob(f"*/{MANIFEST}")):
-        if json.loads(manifest.read_bytes())["model"][key] == value:
-            yield Pack.load(manifest.parent)
-
-
-def find_pack(
-    checkpoint: Checkpoint, named: str | os.PathLike[str] | None = None, public: bool = False
-) -> Pack | None:
-    """The named pack; or else the user's own for exactly this model, or a shipped one.
-
-    For `public` use, a private pack has to be named.
-    """
-    if named is not None:
-        pack = Pack.load(Path(named).expanduser())
-        if cause := mismatch(pack, checkpoint):
-            raise InputError(f"The pack in {named} does not fit {checkpoint.name}: {cause}.")
-        return pack
-    if ((folder := user_folder(checkpoint)) / MANIFEST).is_file():
-        pack = Pack.load(folder)
-        if not (public and pack.private):
-            return pack
-        logging.getLogger("dssd").warning(
-            f"The pack in {folder} holds text from your prompts, so it is not served. "
-            "To serve it, pass that folder as --pack."
-        )
-    return next(shipped_packs("fingerprint", checkpoint.fingerprint), None)

@@ -72,7 +72,9 @@ class Setup:
     drafters: tuple[str, ...] = ()  # all that the engine has
     draft_model: str | None = None
     pass_seconds: tuple[float, ...] = ()  # for 1 row, 2 rows and so on, as the engine knew them
-    notice: str | None = None  # why slower kernels stood in
+    notice: str | None = None  # why it is slower than it could be
+    weights: str | None = None  # their type, such as BF16 or Q4_K_M
+    pack_from: str | None = None  # the model whose pack it has borrowed
 
 
 @dataclass(frozen=True)

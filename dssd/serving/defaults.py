@@ -15,6 +15,8 @@ def models(gpu: bool = False, first: str | None = None) -> list[str]:
     """The first is the default. DSSD_MODEL picks it, and DSSD_MODELS replaces the shipped ones."""
     listed = [name.strip() for name in os.environ.get("DSSD_MODELS", "").split(",") if name.strip()]
     offered = listed or [LARGEST_MODEL if gpu else "", *SHIPPED_MODELS]
+    if not (listed or gpu):  # on a GPU, they would only be expanded again
+        offered += [f"{name}:{type_}" for name in SHIPPED_MODELS for type_ in ("Q8_0", "Q4_0")]
     return list(dict.fromkeys(filter(None, (first or os.environ.get("DSSD_MODEL"), *offered))))
 
 

@@ -69,7 +69,7 @@ class EngineCache:
         kernels = choose_kernels(self._device)
         total, free = kernels.memory()
         self._budget = budget = min(self._budget or int(SHARE * free), total)
-        files = self._offer.find(model, budget, progress)
+        files = replace(self._offer.find(model, budget, progress), expands_to=kernels.expands_to)
         # As if it were alone, so that its context does not depend on what was loaded first.
         context = files.fit_context(None, Memory(budget, budget))
         while self.engines and self._used() + files.memory(context) > budget:

@@ -22,8 +22,9 @@ from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.tokenizer import same_words, vocabulary_hash
 from dssd.model.transformer import Model
+from dssd.pack.finding import describe, mismatch, own_pack, shipped_packs, user_folder
 from dssd.pack.phrases import Phrases
-from dssd.pack.stored import Pack, describe, find_pack, mismatch, shipped_packs, user_folder
+from dssd.pack.stored import Pack
 from dssd.progress import Progress, silent
 from dssd.text.messages import with_system
 from dssd.text.prompt import PromptEncoder
@@ -207,7 +208,7 @@ def _encode(
 def _starting_pack(checkpoint: Checkpoint, source: Checkpoint) -> Pack:
     if not same_words(source.tokenizer, checkpoint.tokenizer):
         raise InputError(f"Cannot start from {source.name}: its tokenizer differs.")
-    if (pack := find_pack(source)) is None:
+    if (pack := own_pack(source)) is None:
         raise InputError(f"Cannot start from {source.name}: it has no pack.")
     return pack
 

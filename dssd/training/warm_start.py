@@ -89,7 +89,10 @@ def translate(
     own, final = trainable.head, torch.cat([text.final for text in texts]).float()
     early = {at: torch.cat([text.exits[at] for text in texts]) for at in layers}
     tokens = torch.cat([torch.arange(model.vocab)[::2], *(text.ids for text in texts)])
-    embeddings = trainable.embedding.weight.cpu(), read_embedding(model.checkpoint).weight
+    embeddings = (
+        trainable.embedding.weight.cpu(),
+        read_embedding(model.checkpoint).expanded().weight,
+    )
     embedded = [matrix[tokens.clamp_max(len(matrix) - 1)] for matrix in embeddings]
     mean, spread = finals.mean(dim=0), finals.std(dim=0).clamp_min(1e-4)
     across = _regress((finals - mean) / spread, final - final.mean(dim=0)) / spread

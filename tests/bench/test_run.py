@@ -1,8 +1,9 @@
 import json
+import shutil
 from dataclasses import replace
 
+import psutil
 import pytest
-import torch
 
 from dssd import InputError
 from dssd.bench import peer_transformers
@@ -103,6 +104,7 @@ def test_a_count_is_spread_over_the_tasks_and_within_each():
 
 def test_only_keeps_a_contenders_baseline_and_refuses_an_unknown_name():
     plan, setup = Plan("", peers=True, only=["*-lookup"]), {"drafters": ["copy"], "exit_layers": []}
+    setup |= {"weights": "BF16", "safetensors": True}
     assert [each.name for each in choose_contenders(plan, setup, True)][2:] == [
         *("llama.cpp", "llama.cpp-lookup", "transformers", "transformers-lookup")
     ]
@@ -119,17 +121,12 @@ def test_transformers_is_timed_from_its_first_tokens_on(folder, settings):
     assert 7 <= measured.timed_tokens <= 11
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_llama_cpp_writes_our_ids_from_the_converted_weights(load, tmp_path, tied):
-    pytest.importorskip("llama_cpp")
-    from dssd.bench import gguf_file, peer_llama
-
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server on PATH")
+def test_llama_server_runs_the_converted_weights_and_is_stopped(tmp_path):
     shape = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
-    save_model(tmp_path, torch.float16, tie_word_embeddings=tied, rope_parameters=rope, **shape)
-    run = load(tmp_path).generate("the cat sat", max_new_tokens=12)
-    gguf_file.GgufWriter(str(tmp_path), silent).write(tmp_path / "f16.gguf", False)
-    peer = peer_llama.LlamaCppEngine(str(tmp_path / "f16.gguf"), 256, SETUP, silent)
-    usual = {"flash_attn": False, "use_mmap": True}
-    for settings in (usual, {**usual, "lookup": 2}):
-        assert peer.run("", run.prompt_ids, 12, settings).ids == run.ids
+    (tmp_path / "p.txt").write_text("the cat sat")
+    plan = Plan(str(save_model(tmp_path, **shape)), str(tmp_path / "p.txt"), max_new_tokens=1)
+    found = run_benchmark(replace(plan, peers=True, only=["llama.cpp"]))
+    assert found["contenders"]["llama.cpp"]["overall"]["first_token_seconds"] > 0
+    assert found["setup"]["peers"][0].startswith("llama-server")
+    assert not [each for each in psutil.Process().children(True) if "llama" in each.name()]

@@ -28,6 +28,8 @@ def test_a_format_1_run_opens_whole():
     old, new = json.loads(FORMAT_1.read_bytes()), json.loads(to_json(run))
     for round_ in (*new["run"]["rounds"], *new["run"]["ar"]["rounds"]):
         del round_["withheld"], round_["origins"]
+    for each in (new["run"], new["run"]["ar"]):
+        del each["setup"]["weights"], each["setup"]["pack_from"]
     assert new == old
 
 

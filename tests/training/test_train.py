@@ -9,7 +9,8 @@ import torch
 from dssd import Engine, InputError
 from dssd.files import home
 from dssd.model.checkpoint import Checkpoint
-from dssd.pack.stored import Pack, user_folder
+from dssd.pack.finding import user_folder
+from dssd.pack.stored import Pack
 from dssd.training import budget, corpus
 from dssd.training.train import train
 from tests.tiny import in_transformers, save_model

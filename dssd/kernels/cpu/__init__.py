@@ -7,9 +7,8 @@ import torch
 
 from dssd.kernels.cpu.program import RecordedProgram, Value
 from dssd.kernels.cpu.simd import INSTRUCTION_SET
-from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, Slabs, aligned_zeros
+from dssd.kernels.cpu.storage import HAS_FLOAT16, BlockCache, PackedMatrix, Slabs, aligned_zeros
 from dssd.kernels.cpu.threads import FreeCores, choose_threading_layer, usable_cores
-from dssd.kernels.cpu.tile import PANEL
 from dssd.kernels.memory import Memory, host_memory
 from dssd.kernels.protocol import Attention, Floats, Linear, Mover, Ops, Program
 from dssd.kernels.reference import pick_on_host
@@ -20,6 +19,7 @@ class CpuKernels:
     notice: str | None = None
     tree_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
     picker = staticmethod(pick_on_host)
+    expands_to = None if HAS_FLOAT16 else torch.float32
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
@@ -39,8 +39,8 @@ class CpuKernels:
     def copy_rows(
         self, target: PackedMatrix, places: Sequence[int], source: PackedMatrix, rows: Sequence[int]
     ) -> None:
-        old, new = np.asarray(rows, np.int64), np.asarray(places, np.int64)
-        target.panels[new // PANEL, :, new % PANEL] = source.panels[old // PANEL, :, old % PANEL]
+        (into,), (out_of,) = target.parts, source.parts
+        into.copy_rows(np.asarray(places, np.int64), out_of, np.asarray(rows, np.int64))
 
     def cache(
         self, attention: Attention, layers: int, slots: int, sequences: int = 1

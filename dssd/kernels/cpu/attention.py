@@ -21,16 +21,16 @@ from dssd.kernels.cpu.simd import (
     lane_sum,
     load,
     maximum,
+    put,
     splat,
     store,
 )
 from dssd.kernels.cpu.step import Step
-from dssd.kernels.cpu.tile import FLOAT32, PANEL, STRIP, multiply
+from dssd.kernels.cpu.tile import ITEM_BYTES, PANEL, STRIP, multiply
 from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, Layout
 
 BLOCK = 64
 GROUP_ROWS = 8  # the most rows that one task attends for
-VALUE_PANEL = 4 * BLOCK * PANEL  # in bytes
 
 
 def scratch_floats(queries_per_row: int, head_dim: int, slots: int) -> int:
@@ -42,14 +42,14 @@ def scratch_floats(queries_per_row: int, head_dim: int, slots: int) -> int:
 def _keys(step: Step, head: int, slot: int) -> int:
     """The address of a slot's first key component. The next is a PANEL further on."""
     block, inner = head + slot // BLOCK * step.block_bytes, slot % BLOCK
-    return block + 4 * (inner // PANEL * PANEL * step.head_dim + inner % PANEL)
+    return block + ITEM_BYTES[step.kind] * (inner // PANEL * PANEL * step.head_dim + inner % PANEL)
 
 
 @kernel
 def _values(step: Step, head: int, slot: int) -> int:
     """The address of a slot's line in the first panel of values."""
     block = head + slot // BLOCK * step.block_bytes
-    return block + 4 * (BLOCK * step.head_dim + slot % BLOCK * PANEL)
+    return block + ITEM_BYTES[step.kind] * (BLOCK * step.head_dim + slot % BLOCK * PANEL)
 
 
 @kernel
@@ -74,11 +74,12 @@ def rotate(step: Step, layout: Layout, row: int, kv_head: int) -> None:
             x[half + i] = high * turn[i] + low * turn[half + i]
 
     head = step.data + layout[row, SEQUENCE] * step.sequence_bytes + kv_head * step.head_bytes
-    keys = floats(_keys(step, head, layout[row, SLOT]))
-    values = floats(_values(step, head, layout[row, SLOT]))
+    keys, values = _keys(step, head, layout[row, SLOT]), _values(step, head, layout[row, SLOT])
+    size = ITEM_BYTES[step.kind]
     for i in range(dim):
-        keys[i * PANEL] = floats(key)[i]
-        values[i // PANEL * BLOCK * PANEL + i % PANEL] = floats(key)[dim * step.kv_heads + i]
+        put(keys + size * i * PANEL, size, floats(key)[i])
+        place = i // PANEL * BLOCK * PANEL + i % PANEL
+        put(values + size * place, size, floats(key)[dim * step.kv_heads + i])
 
 
 @kernel
@@ -109,10 +110,11 @@ def _add_values(
     stride: int,
 ) -> None:
     """Add the values of `count` slots of one block to some queries' sums."""
+    panel = ITEM_BYTES[step.kind] * BLOCK * PANEL
     for i in range(0, step.head_dim, STRIP):
-        w, out = _values(step, head, slot) + i // PANEL * VALUE_PANEL, sums + 4 * i
+        w, out = _values(step, head, slot) + i // PANEL * panel, sums + 4 * i
         ahead = w + step.block_bytes if count == BLOCK else w
-        multiply(FLOAT32, queries, weights, stride, w, VALUE_PANEL, count, out, stride, 1, ahead)
+        multiply(step.kind, queries, weights, stride, w, panel, count, out, stride, 1, ahead)
 
 
 @kernel
@@ -140,10 +142,11 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
         for at in range(0, 4 * padded, VECTOR):
             store(sums + query * stride + at, splat(0.0))
 
+    panel = ITEM_BYTES[step.kind] * dim * PANEL
     for slot in range(oldest, reach, STRIP):
         w, out = _keys(step, head, slot), scores + 4 * slot
         ahead = w + step.block_bytes if slot + BLOCK < reach else _values(step, head, slot % BLOCK)
-        multiply(FLOAT32, count, scratch, stride, w, 4 * dim * PANEL, dim, out, stride, 0, ahead)
+        multiply(step.kind, count, scratch, stride, w, panel, dim, out, stride, 0, ahead)
 
     for query in range(count):
         row, line = first + query // share, scores + query * stride

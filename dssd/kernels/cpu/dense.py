@@ -5,21 +5,51 @@ Rows of activations are padded with zeros to whole strips, so no loop needs a re
 
 import numpy as np
 
-from dssd.kernels.cpu.simd import LANES, exp, floats, fma, kernel, lane_sum, load, splat, store
+from dssd.kernels.blocks import BLOCK
+from dssd.kernels.cpu.block_tile import ROUNDED_BYTES, multiply_blocks, read_row, round_block
+from dssd.kernels.cpu.simd import (
+    LANES,
+    exp,
+    floats,
+    fma,
+    integers,
+    kernel,
+    lane_sum,
+    load,
+    splat,
+    store,
+)
 from dssd.kernels.cpu.step import Step
 from dssd.kernels.cpu.tile import ITEM_BYTES, PANEL, STRIP, multiply, widen_line
 
 VECTOR = 4 * LANES  # in bytes
 
 
+FLOAT_KINDS = len(ITEM_BYTES)  # later kinds are integer blocks
+
+
+@kernel
+def strip_address(step: Step, strip: int) -> int:
+    return integers(step.data)[2 * strip]
+
+
+@kernel
+def _kind(step: Step, strip: int) -> int:
+    return integers(step.data)[2 * strip + 1]
+
+
 @kernel
 def embed(step: Step, row: int, token: int, scratch: int) -> None:
-    line_bytes = PANEL * ITEM_BYTES[step.kind]
-    panel = step.data + token // PANEL * step.width * line_bytes
-    out = floats(step.out + row * step.out_stride)
+    w, kind = strip_address(step, token // STRIP), _kind(step, token // STRIP)
+    out = step.out + row * step.out_stride
+    if kind >= FLOAT_KINDS:
+        read_row(kind, w, token % STRIP, step.width, out)
+        return
+    line_bytes = PANEL * ITEM_BYTES[kind]
+    panel = w + token % STRIP // PANEL * step.width * line_bytes
     for i in range(step.width):
-        widen_line(step.kind, panel + i * line_bytes, scratch)
-        out[i] = floats(scratch)[token % PANEL]
+        widen_line(kind, panel + i * line_bytes, scratch)
+        floats(out)[i] = floats(scratch)[token % PANEL]
 
 
 @kernel
@@ -29,29 +59,32 @@ def copy(target: int, source: int, width: int) -> None:
 
 
 @kernel
-def norm(step: Step, row: int) -> None:
-    x, out = step.x + row * step.x_stride, step.out + row * step.out_stride
-    squares = splat(0.0)
-    for at in range(0, 4 * step.width, VECTOR):
-        squares = fma(load(x + at), load(x + at), squares)
-    factor = splat(1.0 / np.sqrt(lane_sum(squares) / step.width + step.eps))
-    for at in range(0, 4 * step.width, VECTOR):
-        store(out + at, load(x + at) * factor * load(step.data + at))
-
-
-@kernel
-def strip_address(step: Step, strip: int) -> int:
-    return step.data + strip * step.width * STRIP * ITEM_BYTES[step.kind]
+def prepare(step: Step, row: int) -> None:
+    """A linear layer's input: normalised if it has a norm, and rounded if it has integer blocks."""
+    x = step.x + row * step.x_stride
+    if step.data:
+        out, squares = step.out + row * step.out_stride, splat(0.0)
+        for at in range(0, 4 * step.width, VECTOR):
+            squares = fma(load(x + at), load(x + at), squares)
+        factor = splat(1.0 / np.sqrt(lane_sum(squares) / step.width + step.eps))
+        for at in range(0, 4 * step.width, VECTOR):
+            store(out + at, load(x + at) * factor * load(step.data + at))
+        x = out
+    if step.rounded:
+        rounded = step.rounded + row * step.rounded_stride
+        for block in range(step.width // BLOCK):
+            round_block(x + 4 * BLOCK * block, rounded + ROUNDED_BYTES * block)
 
 
 @kernel
 def linear(step: Step, rows: int, strip: int, ahead: int, scratch: int) -> None:
     """One strip of outputs for all rows. A gated strip is a panel of gates, then one of values."""
-    w, w_stride = strip_address(step, strip), step.width * PANEL * ITEM_BYTES[step.kind]
-    line = 4 * STRIP
-    multiply(
-        step.kind, rows, step.x, step.x_stride, w, w_stride, step.width, scratch, line, 0, ahead
-    )
+    w, kind, width, line = strip_address(step, strip), _kind(step, strip), step.width, 4 * STRIP
+    if kind >= FLOAT_KINDS:
+        multiply_blocks(kind, rows, step.rounded, step.rounded_stride, w, width, scratch, ahead)
+    else:
+        w_stride = width * PANEL * ITEM_BYTES[kind]
+        multiply(kind, rows, step.x, step.x_stride, w, w_stride, width, scratch, line, 0, ahead)
     written = line // 2 if step.gated else line
     for row in range(rows):
         sums = scratch + row * line

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from dssd.compiling import cached_jit
 from dssd.kernels.cpu import attention, dense
 from dssd.kernels.cpu.attention import GROUP_ROWS
+from dssd.kernels.cpu.dot import METHOD
 from dssd.kernels.cpu.simd import LANES, REGISTERS, atomic_add, atomic_load, kernel, pause
-from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, NORM, ROTATE, STORE
+from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, PREPARE, ROTATE, STORE
 from dssd.kernels.layout import SEQUENCE, SLOT, TOKEN, Layout
 
 Integers = NDArray[np.int64]
@@ -74,7 +75,7 @@ def _work(
                     break
                 finished += 1
                 if step.op == LINEAR:
-                    ahead = dense.strip_address(step, task + 1)
+                    ahead = dense.strip_address(step, min(task + 1, end - 1))
                     if task + 1 == end:
                         after = steps[step.next]
                         ahead = dense.strip_address(after, after.strips * me // threads)
@@ -84,8 +85,8 @@ def _work(
                     attention.attend(step, layout, bounds[group], bounds[group + 1], head, scratch)
                 elif step.op == ROTATE:
                     attention.rotate(step, layout, task % rows, task // rows)
-                elif step.op == NORM:
-                    dense.norm(step, task)
+                elif step.op == PREPARE:
+                    dense.prepare(step, task)
                 elif step.op == EMBED:
                     dense.embed(step, task, layout[task, TOKEN], scratch)
                 elif step.op == LOAD:
@@ -108,7 +109,7 @@ def _compiled() -> Any:
     folders = resources.files("dssd.kernels"), resources.files("dssd.kernels.cpu")
     files = [file for folder in folders for file in folder.iterdir() if file.name.endswith(".py")]
     sources = b"".join(sorted(file.read_bytes() for file in files))
-    version = f"{hashlib.sha256(sources).hexdigest()} {LANES} {REGISTERS}"
+    version = f"{hashlib.sha256(sources).hexdigest()} {LANES} {REGISTERS} {METHOD}"
 
     @cached_jit(parallel=True, nogil=True)
     def run(

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from dssd.kernels.blocks import BLOCK
 from dssd.kernels.cpu import attention
+from dssd.kernels.cpu.block_tile import ROUNDED_BYTES
 from dssd.kernels.cpu.launch import launch
-from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, NORM, ROTATE, STEP, STORE
+from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, PREPARE, ROTATE, STEP, STORE
 from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, aligned_zeros, round_up
 from dssd.kernels.cpu.tile import STRIP
 from dssd.kernels.layout import SLOT, TOKEN, Layout, Limits
@@ -30,28 +32,32 @@ class Recorder:
         self.steps: list[dict[str, Any]] = []
         self.scratch_floats = max_rows * STRIP
         self.limits = Limits(max_rows)
+        self.owners: list[object] = []  # of memory that the steps know only by its address
 
     def embed(self, matrix: PackedMatrix) -> Value:
         self.limits.cap(TOKEN, matrix.outputs)
         width = matrix.inputs
-        return self._add(EMBED, Value(width), width=width, data=matrix.panels, kind=matrix.kind)
+        return self._add(EMBED, Value(width), width=width, data=matrix.strips, owner=matrix)
 
     def linear(self, x: Value, matrix: PackedMatrix, residual: Value | None = None) -> Value:
         if x.width != matrix.inputs or (residual and residual.width != matrix.outputs):
             raise ValueError(f"a {matrix.outputs} x {matrix.inputs} matrix does not fit its input")
-        if matrix.norm is not None:
-            x = self._add(
-                NORM, Value(x.width), x=x, width=x.width, data=matrix.norm, eps=matrix.eps
-            )
+        rounded = Value(x.width // BLOCK * ROUNDED_BYTES // 4) if matrix.rounds_input else None
+        if matrix.norm is not None or rounded:
+            normed = None if matrix.norm is None else Value(x.width)
+            fields = {"x": x, "width": x.width, "data": matrix.norm, "eps": matrix.eps}
+            self.steps.append({"op": PREPARE, "out": normed, "rounded": rounded, **fields})
+            x = normed or x
         return self._add(
             LINEAR,
             Value(matrix.outputs),
             x=x,
             residual=residual,
             width=x.width,
-            data=matrix.panels,
-            kind=matrix.kind,
-            strips=len(matrix.panels) // 2,
+            rounded=rounded,
+            data=matrix.strips,
+            strips=len(matrix.strips),
+            owner=matrix,
             scale=matrix.scale,
             bias=matrix.bias,
             gated=matrix.gated,
@@ -74,6 +80,7 @@ class Recorder:
             "sequence_bytes": cache.data.strides[0],
             "block_bytes": cache.data.strides[1],
             "head_bytes": cache.data.strides[3],
+            "kind": cache.kind,
             "window": shape.window(layer),
             "norms": None if shape.norms is None else shape.norms[layer].numpy(),
             "eps": shape.eps,
@@ -90,7 +97,8 @@ class Recorder:
         self.limits.cap(column, slots)
         return self._add(LOAD, Value(width), width=width, data=table, column=column)
 
-    def _add(self, op: int, out: Value, **fields: Any) -> Value:
+    def _add(self, op: int, out: Value, owner: object = None, **fields: Any) -> Value:
+        self.owners.append(owner)
         self.steps.append({"op": op, "out": out, **fields})
         return out
 
@@ -103,7 +111,7 @@ def _allocate(
     buffers: dict[Value, Floats] = {}
     spare: dict[int, list[Floats]] = defaultdict(list)
     for index, step in enumerate(steps):
-        if out := step.get("out"):
+        for out in (v for v in step.values() if isinstance(v, Value) and v not in buffers):
             # One more cache line keeps the rows of a tile from competing for one cache set.
             shape = (rows, round_up(out.width, STRIP) + 16)
             buffers[out] = spare[out.width].pop() if spare[out.width] else aligned_zeros(shape)

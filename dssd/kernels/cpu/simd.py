@@ -21,14 +21,16 @@ from numba.extending import intrinsic, models, overload, register_model
 SHAPES = {"avx512": (16, 32), "avx2": (8, 16), "neon": (8, 16), "sse": (4, 16)}
 
 
+_CHOSEN = numba.config.CPU_FEATURES
+FEATURES = set((codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(","))
+
+
 def _instruction_set() -> str:
-    chosen = numba.config.CPU_FEATURES
-    features = set((codegen.get_host_cpu_features() if chosen is None else chosen).split(","))
     if platform.machine().lower() in ("arm64", "aarch64"):
         return "neon"
-    if "+avx512f" in features:
+    if "+avx512f" in FEATURES:
         return "avx512"
-    return "avx2" if {"+avx2", "+fma", "+f16c"} <= features else "sse"
+    return "avx2" if {"+avx2", "+fma", "+f16c"} <= FEATURES else "sse"
 
 
 INSTRUCTION_SET = _instruction_set()
@@ -134,6 +136,24 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 @primitive(types.CPointer(scalar)(address))
 def floats(b: Any, at: Any) -> Any:
     return b.inttoptr(at, F32.as_pointer())
+
+
+@primitive(types.CPointer(types.int64)(address))
+def integers(b: Any, at: Any) -> Any:
+    return b.inttoptr(at, I64.as_pointer())
+
+
+@primitive(types.void(address, types.int64, scalar))
+def put(b: Any, at: Any, size: Any, value: Any) -> None:
+    """Store one number as a float of `size` bytes."""
+    if INSTRUCTION_SET == "sse":  # which has no float16
+        return emit_store(b, at, value)
+    with b.if_else(b.icmp_signed("==", size, I64(2))) as (half, whole):
+        with half:
+            emit_store(b, at, b.fptrunc(value, ir.HalfType()))
+        with whole:
+            emit_store(b, at, value)
+    return None
 
 
 @primitive(vector(vector))

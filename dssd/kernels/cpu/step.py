@@ -4,20 +4,21 @@ from typing import Any
 
 import numpy as np
 
-EMBED, LOAD, STORE, NORM, LINEAR, ROTATE, ATTEND = range(7)
+EMBED, LOAD, STORE, PREPARE, LINEAR, ROTATE, ATTEND = range(7)
 
 _INTEGERS = (
     "op",
     # Addresses of activations, and the bytes from one row to the next.
     *("x", "x_stride", "out", "out_stride", "residual"),
     "width",  # floats in a row of the input, or of the output where there is no input
-    "data",  # the weights, the table, or one layer's part of the cache
+    "data",  # a matrix's list of strips, a norm's weights, a table, or a layer of the cache
+    *("rounded", "rounded_stride"),  # the input as integer blocks, where the weights need that
     # Linear layers. `next` is the index of the following linear step.
-    *("kind", "strips", "scale", "bias", "gated", "next"),
+    *("strips", "scale", "bias", "gated", "next"),
     "column",  # the column of the layout that a load follows
     # Attention.
     *("heads", "kv_heads", "head_dim", "rotations", "head_bytes", "block_bytes", "sequence_bytes"),
-    *("window", "norms"),
+    *("window", "norms", "kind"),
 )
 STEP = np.dtype([*((name, np.int64) for name in _INTEGERS), ("eps", np.float64)])
 Step = Any  # one record of that type

@@ -1,5 +1,6 @@
 """Matrices and caches in the order that the compiled kernels read them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +9,23 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import DTypeLike, NDArray
 
+from dssd.kernels.blocks import Blocks, Stacked
+from dssd.kernels.cpu import block_tile
 from dssd.kernels.cpu.attention import BLOCK
+from dssd.kernels.cpu.simd import LANES
 from dssd.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, KINDS, PANEL, STRIP
 from dssd.kernels.protocol import Attention, Floats, Linear
 
-_KINDS = {
+Indices = NDArray[np.int64]
+
+_FLOAT_KINDS = {
     torch.float32: (FLOAT32, torch.int32),
     torch.bfloat16: (BFLOAT16, torch.int16),
     torch.float16: (FLOAT16, torch.int16),
     torch.int8: (INT8, torch.int8),
 }
+HAS_FLOAT16 = FLOAT16 in KINDS
+CHUNK_STRIPS = 64  # that are packed at a time, so that the temporaries stay in the cache
 
 
 def round_up(size: int, unit: int) -> int:
@@ -58,20 +66,81 @@ def _in_strips(by_output: torch.Tensor, gated: bool) -> torch.Tensor:
     return parts.unflatten(1, (-1, PANEL)).permute(1, 0, 3, 2)
 
 
+class FloatStrips:
+    """Weights that a tile widens to float32, as panels [panels, inputs, PANEL]."""
+
+    rounds_input = False
+
+    def __init__(self, weight: torch.Tensor, gated: bool, slabs: Slabs) -> None:
+        if weight.dtype == torch.float16 and not HAS_FLOAT16:
+            weight = weight.float()  # which is exact
+        self.kind, bits = _FLOAT_KINDS[weight.dtype]
+        panels = _in_strips(weight.view(bits), gated)
+        packed = torch.from_numpy(slabs.take(panels.nbytes)).view(bits).view(panels.shape)
+        self._panels = packed.copy_(panels).flatten(0, 1).numpy()
+        self.data = self._panels.reshape(len(self._panels) // 2, -1)  # by strip
+
+    def copy_rows(self, places: Indices, source: Any, rows: Indices) -> None:
+        self._panels[places // PANEL, :, places % PANEL] = source._panels[
+            rows // PANEL, :, rows % PANEL
+        ]
+
+
+class BlockStrips:
+    """Integer blocks [strips, blocks], as `block_tile` describes them."""
+
+    rounds_input = True
+
+    def __init__(self, weight: Blocks, gated: bool, slabs: Slabs) -> None:
+        self.kind, block = block_tile.KINDS[weight.format], block_tile.block_type(weight.format)
+        outputs = (
+            _in_strips(torch.arange(1, len(weight) + 1)[:, None], gated).reshape(-1, STRIP).numpy()
+            - 1
+        )
+        shape = len(outputs), weight.shape[1] // block_tile.BLOCK
+        self.data = slabs.take(math.prod(shape) * block.itemsize).view(block).reshape(shape)
+        for at in range(0, len(outputs), CHUNK_STRIPS):
+            chunk = slice(at, at + CHUNK_STRIPS)
+            block_tile.pack(weight, outputs[chunk].ravel(), self.data[chunk])
+
+    def copy_rows(self, places: Indices, source: Any, rows: Indices) -> None:
+        def index(at: Indices) -> tuple[Any, ...]:
+            return at // STRIP, slice(None), slice(None), at % STRIP // LANES, at % LANES
+
+        for field in ("factors", "lines"):
+            self.data[field][index(places)] = source.data[field][index(rows)]
+
+
+def _parts(linear: Linear) -> Sequence[Any]:
+    """Each is packed by itself, so a strip cannot reach across two."""
+    weight = linear.weight
+    parts = weight.parts if isinstance(weight, Stacked) else [weight]
+    apart = not any(len(part) % STRIP for part in parts[:-1]) and not (linear.gated and parts[1:])
+    return parts if apart and HAS_FLOAT16 else [linear.expanded().weight]
+
+
 class PackedMatrix:
-    """A `Linear` with its weights as panels [panels, inputs, PANEL]."""
+    """A `Linear` with its weights in strips of outputs. Each strip has its own kind of weight."""
 
     def __init__(self, linear: Linear, slabs: Slabs) -> None:
-        weight = linear.weight
-        if weight.dtype == torch.float16 and FLOAT16 not in KINDS:
-            weight = weight.float()  # which is exact
-        self.kind, bits = _KINDS[weight.dtype]
         self.gated, self.eps = linear.gated, linear.eps
-        self.outputs, self.inputs = len(weight) // (2 if self.gated else 1), weight.shape[1]
-
-        panels = _in_strips(weight.view(bits), self.gated)
-        packed = torch.from_numpy(slabs.take(panels.nbytes)).view(bits).view(panels.shape)
-        self.panels = packed.copy_(panels).flatten(0, 1).numpy()
+        self.outputs, self.inputs = len(linear.weight) // (1 + self.gated), linear.weight.shape[1]
+        self.parts: list[FloatStrips | BlockStrips] = [
+            BlockStrips(part, self.gated, slabs)
+            if isinstance(part, Blocks)
+            else FloatStrips(part, self.gated, slabs)
+            for part in _parts(linear)
+        ]
+        self.rounds_input = any(part.rounds_input for part in self.parts)
+        # Each strip's address and kind.
+        self.strips = np.array(
+            [
+                (part.data.ctypes.data + strip * part.data.strides[0], part.kind)
+                for part in self.parts
+                for strip in range(len(part.data))
+            ],
+            np.int64,
+        )
         self.scale, self.bias = map(self._per_output, (linear.scale, linear.bias))
         self.norm = None
         if linear.norm is not None:
@@ -91,7 +160,9 @@ class BlockCache:
         self.rotations = attention.rotations(slots).numpy()
         dim = attention.head_dim
         outer = (sequences, round_up(slots, BLOCK) // BLOCK, layers, attention.kv_heads)
-        self.data = aligned_zeros((*outer, BLOCK * (dim + round_up(dim, STRIP))))
+        half = attention.half_cache and HAS_FLOAT16
+        self.kind, dtype = (FLOAT16, np.float16) if half else (FLOAT32, np.float32)
+        self.data = aligned_zeros((*outer, BLOCK * (dim + round_up(dim, STRIP))), dtype)
         self._keys = self.data[..., : BLOCK * dim].reshape(*outer, -1, dim, PANEL)
         self._values = self.data[..., BLOCK * dim :].reshape(*outer, -1, BLOCK, PANEL)
 

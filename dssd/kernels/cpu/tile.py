@@ -59,7 +59,7 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
 
     cells = [(row, panel, half) for row in range(rows) for panel in panels for half in (0, 1)]
     sums = {cell: cgutils.alloca_once_value(b, FLOATS(None)) for cell in cells}
-    if kind == FLOAT32:
+    if kind in (FLOAT32, FLOAT16):
         with b.if_then(b.icmp_signed("!=", resume, I64(0))):
             for cell in cells:
                 b.store(simd.emit_load(b, place(*cell)), sums[cell])
@@ -120,14 +120,14 @@ def multiply(
 ) -> None:
     """out[rows, STRIP] = x[rows, depth] @ the strip at `w`. Addresses and strides are in bytes.
 
-    With `resume` (float32 strips only), the chains go on from what `out` holds. The strip at
+    With `resume` (for a cache's types), the chains go on from what `out` holds. The strip at
     `ahead` is fetched meanwhile, a share by each tile, so that memory never idles. A lone
     tile does better by fetching a little in front of itself, and turns to `ahead` near its end.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     step = (PANEL * ITEM_BYTES[kind] + tiles - 1) // tiles
     turn = 0
-    if tiles == 1 and kind != FLOAT32:
+    if tiles == 1 and kind != FLOAT32 and depth * step > LEAD_BYTES // 2:
         turn = max(0, depth - LEAD_BYTES * min(rows, 3) // step)
     early = w + (depth - turn) * step
     for left in range(tiles, 0, -1):

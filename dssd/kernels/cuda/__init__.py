@@ -21,6 +21,7 @@ def thirds_for(capability: tuple[int, int]) -> Any:
 class CudaKernels(TorchMemory):
     tree_sizes: tuple[int, ...] = (1, 4, 8, 16, 24, 32, 48, 64)
     notice: str | None = None
+    expands_to: torch.dtype | None = torch.float16
     picker = staticmethod(GraphProgram.picker)
 
     def __init__(self, device: torch.device) -> None:
@@ -32,6 +33,7 @@ class CudaKernels(TorchMemory):
             self.name, self._thirds = "Triton, interpreted", tl.float32
 
     def matrix(self, linear: Linear) -> TiledMatrix:
+        linear = linear.expanded(torch.float16)
         return TiledMatrix(linear, self.device)
 
     def copy_rows(
