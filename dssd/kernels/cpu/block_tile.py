@@ -32,7 +32,6 @@ FORMATS = (
 )
 KINDS = {format_: len(ITEM_BYTES) + at for at, format_ in enumerate(FORMATS)}  # after the floats
 QUADS, VECTORS, LINE = BLOCK // 4, STRIP // LANES, 4 * LANES
-TOGETHER = 2 if REGISTERS == 32 else 1  # vectors whose unpacked weights fit in the registers
 LEAD_BYTES = 3072  # how far in front of itself a tile fetches
 # A rounded block of activations: its bytes, then as floats its scale, sum and halves' sums.
 ROUNDED_BYTES = BLOCK + 16
@@ -136,15 +135,17 @@ def multiply_blocks(
     def emit(format_: BlockFormat, size: int) -> None:
         blocks = b.udiv(width, I64(BLOCK))
         end = at(w, blocks, size)
+        # Vectors that share the loads of activations. With 16 registers, only wide weights gain.
+        together = 2 if REGISTERS == 32 or format_.bits > 5 else 1
         with cgutils.for_range(b, blocks) as block:
             start, rounded = at(w, block.index, size), at(x, block.index, ROUNDED_BYTES)
             lead = b.add(start, I64(LEAD_BYTES))
             lead = b.select(b.icmp_signed("<", lead, end), lead, b.add(ahead, b.sub(lead, end)))
-            for first in range(0, VECTORS, TOGETHER):
-                for offset in range(0, size, 64)[first // TOGETHER :: VECTORS // TOGETHER]:
+            for first in range(0, VECTORS, together):
+                for offset in range(0, size, 64)[first // together :: VECTORS // together]:
                     hint = b.inttoptr(b.add(lead, I64(offset)), I8.as_pointer())
                     simd.call(b, "llvm.prefetch.p0", ir.VoidType(), hint, I32(0), I32(3), I32(1))
-                unpacked = [_unpack(b, format_, start, I64(first + n)) for n in range(TOGETHER)]
+                unpacked = [_unpack(b, format_, start, I64(first + n)) for n in range(together)]
                 with cgutils.for_range(b, rows) as row:
                     sums = at(b.add(out, I64(first * LINE)), row.index, 4 * STRIP)
                     add_row(format_, unpacked, at(rounded, row.index, x_stride), sums)
