@@ -34,7 +34,7 @@ def refuse_unsupported(name: str, config: Mapping[str, Any], generation: Mapping
     if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
         raise InputError(f"{name} has code of its own (auto_map), and DSSD runs no remote code.")
     if config.get("quantization_config") or config.get("quantization"):
-        raise InputError(f"{name} is quantised. Use its unquantised checkpoint.")
+        raise InputError(f"{name} is quantised. Use its unquantised checkpoint, or a GGUF file.")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise InputError(f"{name} uses {activation!r}. Only 'silu' is supported.")
     if config.get("is_causal") is False:
