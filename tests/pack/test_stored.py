@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from dssd import Engine, InputError
+from dssd.model.checkpoint import Checkpoint
+from dssd.pack.finding import user_folder
 from dssd.pack.stored import Exit, Pack
 from tests.tiny import save_model
 
@@ -66,3 +68,26 @@ def test_a_format_1_pack_opens_whole_and_still_drafts(load, folder, tmp_path):
         run = engine.generate("one two", max_new_tokens=200, drafters="head", compare=True)
         assert run.identical
         assert run.stats["tau"] > 1.15
+
+
+def test_a_pack_is_borrowed_unless_it_is_private_and_can_be_named_by_its_model(
+    load, folder, pack, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("DSSD_HOME", str(tmp_path / "home"))
+    tuned, own = save_model(tmp_path / "tuned", seed=1), user_folder(Checkpoint(folder))
+    Pack.load(pack).save(own)
+    assert (load(tuned).setup.pack_from, load(folder).setup.pack_from) == (folder.name, None)
+    assert "head" in load(tuned, pack=folder).drafters
+    assert load(tuned, pack="none").drafters == ("copy",)
+    replace(Pack.load(pack), private=True).save(own)
+    assert load(tuned).drafters == ("copy",)
+
+
+def test_a_pack_comes_from_a_repository(load, folder, pack, tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--pack"
+    shutil.copytree(pack, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert load(folder, pack="some/pack").drafters == ("copy", "head", "phrase")

@@ -9,7 +9,7 @@ import torch
 from dssd import Engine, InputError
 from dssd.decoding.model_files import ModelFiles
 from dssd.decoding.workspaces import Workspaces
-from dssd.kernels import checked_triton
+from dssd.kernels import checked_triton, choose_kernels
 from dssd.kernels.cuda import CudaKernels
 from dssd.kernels.layout import chain
 from dssd.model.checkpoint import Checkpoint
@@ -89,6 +89,15 @@ def test_a_round_waits_once_for_its_pass_and_captures_nothing(engine):
     assert ids + [token for round_ in rounds for token in round_.ids] == answer
     assert (gpu.round_trips - before, gpu.captures) == (len(rounds), captures)
     assert len(rounds) == 2
+
+
+def test_a_quantised_model_runs_expanded(kernels, tmp_path):
+    pytest.importorskip("gguf")
+    save_model(tmp_path, **SHAPE, hidden_size=64, intermediate_size=96)
+    checkpoint, layout = Checkpoint(f"{tmp_path}:Q4_0"), chain([5, 6, 7], 0)
+    both = kernels, choose_kernels("cpu", "reference")
+    found, expected = (Runner(Model(checkpoint, each), 8).verify(layout) for each in both)
+    np.testing.assert_allclose(found, expected, atol=0.02)
 
 
 def test_a_drafter_can_observe_logits_and_states(engine, small):
