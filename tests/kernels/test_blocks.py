@@ -114,7 +114,7 @@ from dssd.kernels.cpu import dot, simd
 module = ir.Module()
 function = ir.Function(module, ir.FunctionType(simd.WORDS, [dot.BYTES] * 2), "dot")
 b, (w, x) = ir.IRBuilder(function.append_basic_block()), function.args
-b.ret(b.add(*(dot.emit_dot(b, [w, x], [x, w], bits) for bits in (4, 8))))
+b.ret(b.add(*(dot.emit_dot(b, simd.WORDS(None), [w, x], [x, w], bits) for bits in (4, 8))))
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 target = llvm.Target.from_triple(triple).create_target_machine(processor, features)
 print(target.emit_assembly(llvm.parse_assembly(str(module))))

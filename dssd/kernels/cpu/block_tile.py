@@ -32,9 +32,11 @@ FORMATS = (
 )
 KINDS = {format_: len(ITEM_BYTES) + at for at, format_ in enumerate(FORMATS)}  # after the floats
 QUADS, VECTORS, LINE = BLOCK // 4, STRIP // LANES, 4 * LANES
-LEAD_BYTES = 3072  # how far in front of itself a tile fetches
-# A rounded block of activations: its bytes, then as floats its scale, sum and halves' sums.
-ROUNDED_BYTES = BLOCK + 16
+LEAD_BYTES = 6144  # how far in front of itself a tile fetches. One row does best with half.
+# A rounded block of activations: its bytes, then these. The first two are floats. The others are
+# the negated sums of the bytes: of all, and of each half.
+SCALE, SUM, NEGATED = BLOCK, BLOCK + 4, BLOCK + 8
+ROUNDED_BYTES = NEGATED + 12
 
 
 def block_type(format_: BlockFormat) -> np.dtype[Any]:
@@ -68,7 +70,7 @@ def _bytes(value: int) -> Any:
 
 
 def _unpack(b: Any, format_: BlockFormat, block: Any, vector: Any) -> tuple[list[Any], list[Any]]:
-    """One vector of outputs in one block: its quads, and each group's scale and offset."""
+    """One vector of outputs in one block: its quads, and each group's scale and minimum."""
     kind, bits = block_type(format_), format_.bits
 
     def load(start: int, size: int, index: int, type_: Any) -> Any:
@@ -85,18 +87,17 @@ def _unpack(b: Any, format_: BlockFormat, block: Any, vector: Any) -> tuple[list
             moved = (b.shl if shift > 0 else b.lshr)(line, WORDS([abs(shift)] * LANES))
             quads[quad] = b.or_(quads[quad], b.and_(moved, _bytes((1 << extra) - 1 << 4)))
 
-    half, groups = ir.VectorType(ir.HalfType(), LANES), []
+    half = ir.VectorType(ir.HalfType(), LANES)
     factors = iter(
         b.fpext(load(0, 2 * LANES, n, half), FLOATS) for n in range(kind["factors"].shape[0])
     )
-    for scale in factors:
-        less = None
-        if format_.minimum:
-            less = b.fneg(next(factors))
-        elif not (bits == 8 and SIGNED_BYTES):
-            less = b.fmul(scale, FLOATS([-float(format_.zero)] * LANES))
-        groups.append((scale, less))
+    groups = [(scale, next(factors) if format_.minimum else None) for scale in factors]
     return [b.bitcast(quad, BYTES) for quad in quads], groups
+
+
+def _zero(format_: BlockFormat) -> int:
+    """The packed value that stands for no weight."""
+    return 0 if format_.bits == 8 and SIGNED_BYTES else format_.zero
 
 
 def _for_each_format(b: Any, kind: Any, emit: Any) -> None:
@@ -123,13 +124,14 @@ def multiply_blocks(
         xs, size = [b.bitcast(spread(4 * quad), BYTES) for quad in range(QUADS)], format_.group // 4
         for index, (quads, groups) in enumerate(unpacked):
             total = simd.emit_load(b, place := b.add(sums, I64(index * LINE)))
-            for group, (scale, less) in enumerate(groups):
+            for group, (scale, minimum) in enumerate(groups):
                 own = slice(group * size, (group + 1) * size)
-                dot = b.sitofp(emit_dot(b, quads[own], xs[own], format_.bits), FLOATS)
-                total = simd.emit_fma(b, dot, b.fmul(scale, spread(BLOCK)), total)
-                if less is not None:
-                    x_sum = spread(BLOCK + 4 * (len(groups) + group))
-                    total = simd.emit_fma(b, less, x_sum, total)
+                negated = b.bitcast(spread(NEGATED + 4 * (len(groups) - 1 + group)), WORDS)
+                start = b.mul(negated, WORDS([_zero(format_)] * LANES))
+                dot = b.sitofp(emit_dot(b, start, quads[own], xs[own], format_.bits), FLOATS)
+                total = simd.emit_fma(b, dot, b.fmul(scale, spread(SCALE)), total)
+                if minimum is not None:
+                    total = simd.emit_fma(b, b.fneg(minimum), spread(SUM), total)
             simd.emit_store(b, place, total)
 
     def emit(format_: BlockFormat, size: int) -> None:
@@ -137,16 +139,23 @@ def multiply_blocks(
         end = at(w, blocks, size)
         # Vectors that share the loads of activations. With 16 registers, only wide weights gain.
         together = 2 if REGISTERS == 32 or format_.bits > 5 else 1
+        # Each row fetches a part of their bytes. A burst of requests would stall the arithmetic.
+        share = size * together // VECTORS
+        by_row = b.udiv(b.add(rows, I64(share - 1)), rows)
+        requests = b.udiv(b.add(by_row, I64(63)), I64(64))
+        distance = b.select(
+            b.icmp_signed("==", rows, I64(1)), I64(LEAD_BYTES // 2), I64(LEAD_BYTES)
+        )
         with cgutils.for_range(b, blocks) as block:
             start, rounded = at(w, block.index, size), at(x, block.index, ROUNDED_BYTES)
-            lead = b.add(start, I64(LEAD_BYTES))
+            lead = b.add(start, distance)
             lead = b.select(b.icmp_signed("<", lead, end), lead, b.add(ahead, b.sub(lead, end)))
             for first in range(0, VECTORS, together):
-                for offset in range(0, size, 64)[first // together :: VECTORS // together]:
-                    hint = b.inttoptr(b.add(lead, I64(offset)), I8.as_pointer())
-                    simd.call(b, "llvm.prefetch.p0", ir.VoidType(), hint, I32(0), I32(3), I32(1))
                 unpacked = [_unpack(b, format_, start, I64(first + n)) for n in range(together)]
                 with cgutils.for_range(b, rows) as row:
+                    wanted = at(b.add(lead, I64(first // together * share)), row.index, by_row)
+                    with cgutils.for_range(b, requests) as request:
+                        simd.emit_prefetch(b, at(wanted, request.index, 64), level=1)
                     sums = at(b.add(out, I64(first * LINE)), row.index, 4 * STRIP)
                     add_row(format_, unpacked, at(rounded, row.index, x_stride), sums)
 
@@ -169,11 +178,14 @@ def read_row(b: Any, kind: Any, w: Any, column: Any, width: Any, out: Any) -> No
         with cgutils.for_range(b, b.udiv(width, I64(BLOCK))) as block:
             quads, groups = _unpack(b, format_, b.add(w, b.mul(block.index, I64(size))), vector)
             for index, quad in enumerate(quads):
-                scale, less = groups[4 * index // format_.group]
+                scale, minimum = groups[4 * index // format_.group]
                 values = b.bitcast(b.extract_element(b.bitcast(quad, WORDS), lane), four_bytes)
-                weights = b.fmul((b.sitofp if less is None else b.uitofp)(values, four), own(scale))
+                signed = b.sub(values, four_bytes([_zero(format_)] * 4))
+                weights = b.fmul(b.sitofp(signed, four), own(scale))
+                if minimum is not None:
+                    weights = b.fsub(weights, own(minimum))
                 place = b.add(out, b.add(b.mul(block.index, I64(4 * BLOCK)), I64(16 * index)))
-                simd.emit_store(b, place, weights if less is None else b.fadd(weights, own(less)))
+                simd.emit_store(b, place, weights)
 
     _for_each_format(b, kind, emit)
 
@@ -196,6 +208,7 @@ def round_block(b: Any, x: Any, out: Any) -> None:
     for start in (0, 16):
         part = b.shuffle_vector(wide, wide, ir.VectorType(I32, 16)(list(range(start, start + 16))))
         halves.append(simd.call(b, "llvm.vector.reduce.add.v16i32", I32, part))
-    sums = (b.fmul(b.sitofp(each, F32), scale) for each in (b.add(*halves), *halves))
-    for index, value in enumerate((scale, *sums)):
-        simd.emit_store(b, b.add(out, I64(BLOCK + 4 * index)), value)
+    whole = b.add(*halves)
+    after = scale, b.fmul(b.sitofp(whole, F32), scale), *map(b.neg, (whole, *halves))
+    for index, value in enumerate(after):
+        simd.emit_store(b, b.add(out, I64(SCALE + 4 * index)), value)

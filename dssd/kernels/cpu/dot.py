@@ -87,16 +87,15 @@ def _portable(b: Any, total: Any, weights: Any, x: Any) -> Any:
     return total
 
 
-def emit_dot(b: Any, weights: Sequence[Any], xs: Sequence[Any], bits: int) -> Any:
-    """For each lane, the sum of all its weights times its activations, as int32."""
+def emit_dot(b: Any, total: Any, weights: Sequence[Any], xs: Sequence[Any], bits: int) -> Any:
+    """For each lane, the total plus all its weights times its activations, as int32."""
     if METHOD == "maddubs":
-        return _maddubs(b, weights, xs, bits)
+        return b.add(total, _maddubs(b, weights, xs, bits))
     name = (
         "llvm.aarch64.neon.sdot.v4i32.v16i8"
         if METHOD == "sdot"
         else f"llvm.x86.avx512.vpdpbusd.{BITS}"
     )
-    total = WORDS(None)
     for w, x in zip(weights, xs, strict=True):
         if METHOD == "portable":
             total = _portable(b, total, w, x)

@@ -90,6 +90,12 @@ def emit_store(b: Any, at: Any, value: Any) -> None:
     b.store(value, b.inttoptr(at, value.type.as_pointer()), align=1)
 
 
+def emit_prefetch(b: Any, at: Any, level: int) -> None:
+    """Ask for an address in the cache of this level. It need not be valid."""
+    hint = b.inttoptr(at, ir.IntType(8).as_pointer())
+    call(b, "llvm.prefetch.p0", ir.VoidType(), hint, I32(0), I32(4 - level), I32(1))
+
+
 def emit_splat(b: Any, value: Any) -> Any:
     first = b.insert_element(FLOATS(None), value, I32(0))
     return b.shuffle_vector(first, FLOATS(None), WORDS(None))

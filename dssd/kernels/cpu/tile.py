@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from dssd.kernels.cpu import simd
-from dssd.kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, REGISTERS, WORDS, kernel, primitive
+from dssd.kernels.cpu.simd import F32, FLOATS, I64, LANES, REGISTERS, WORDS, kernel, primitive
 
 PANEL = 2 * LANES
 STRIP = 2 * PANEL
@@ -72,8 +72,7 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
             weights[panel] = _widen(b, kind, line)
             wanted = offset(b.add(ahead, start), loop.index, step)
             for cache_line in range(0, PANEL * ITEM_BYTES[kind], 64):
-                hint = b.inttoptr(b.add(wanted, I64(cache_line)), ir.IntType(8).as_pointer())
-                simd.call(b, "llvm.prefetch.p0", ir.VoidType(), hint, I32(0), I32(2), I32(1))
+                simd.emit_prefetch(b, b.add(wanted, I64(cache_line)), level=2)
         for row in range(rows):
             at = offset(offset(x, I64(row), x_stride), loop.index, I64(4))
             value = simd.emit_splat(b, simd.emit_load(b, at, F32))
