@@ -7,7 +7,8 @@ from typing import Any
 from dssd.bench.records import DRAFTING, PLAIN, Contender, Plan
 from dssd.errors import InputError
 
-OWN = "own"  # the process of all DSSD's contenders
+OWN = "own"  # the process of DSSD's contenders
+NO_PACK = "no-pack"  # the one that has a process to itself, since it loads the model differently
 WRONG = "always wrong"  # stands for that drafter in a contender's settings
 
 
@@ -22,6 +23,8 @@ def _ablations(setup: Mapping[str, Any]) -> list[Contender]:
     for name in names if len(names) > 2 else ():
         others = [other for other in names if other != name]
         found.append(_own(f"no-{name}", f"All drafters but {name}", drafters=others))
+    if setup["exit_layers"]:
+        found.append(Contender(NO_PACK, "DSSD with --pack none", NO_PACK, PLAIN))
     for layer in setup["exit_layers"]:
         found.append(_own(f"exit-{layer}", f"The head set to layer {layer}", exit_layer=layer))
     about = "A drafter that is sure and always wrong"

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from dssd.bench.contenders import OWN, choose_contenders
+from dssd.bench.contenders import NO_PACK, OWN, choose_contenders
 from dssd.bench.process import Remote
 from dssd.bench.records import Contender, Measurement, Plan, Trial
 from dssd.bench.report import report
@@ -112,7 +112,10 @@ class _Benchmark:
 
         for index, contender in enumerate(self.contenders):
             self._progress("Warming up", index / len(self.contenders))
-            if contender.process not in self._processes:
+            if contender.process == NO_PACK:
+                plan = replace(self._plan, loading={**self._plan.loading, "pack": False})
+                self._processes[NO_PACK] = self._start("own:DssdEngine", plan)
+            elif contender.process not in self._processes:
                 process = self._processes[contender.process] = self._start_peer(
                     contender.name, context
                 )

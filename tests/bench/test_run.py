@@ -61,6 +61,11 @@ def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
         "star",
         "model",
     }
+    assert set(found["contenders"]["no-pack"]["overall"]["by_source"]) <= {
+        "copy",
+        "recycled",
+        "model",
+    }
     out, err = capsys.readouterr()
     assert "[b]␛" in out
     assert "one request at a time" in out
