@@ -26,6 +26,7 @@ from dssd.errors import InputError
 
 NOT_FINITE = "The model's logits are not finite numbers, so its weights or settings are damaged."
 
+MARGIN = 1e-3  # far more than float64 can lose in a score
 Keys = tuple[int, int]  # what the noise at one position is hashed with
 
 
@@ -45,21 +46,52 @@ def noise(keys: Keys, token: int) -> float:
     return -math.log(-math.log((_hash(keys, token) + 0.5) / 2**32))
 
 
+@cached_jit(inline="always")
+def _may_reach(logit: float, score: float, temperature: float, keys: Keys, token: int) -> bool:
+    """No noise is above 23, and one hash in 4,096 gives over 8.4. So few need the logarithms."""
+    if logit < (score - 23.0) * temperature:
+        return False
+    return logit >= (score - 8.4) * temperature or _hash(keys, token) >= 0xFFF00000
+
+
 @cached_jit()
 def _noisiest(logits: NDArray[np.float32], floor: float, temperature: float, keys: Keys) -> int:
     """The argmax of score and noise, among the logits from `floor` up."""
     choice = int(logits.argmax())
     peak, best = np.float64(logits[choice]), noise(keys, choice)
     for token in range(len(logits)):
-        if logits[token] < floor:
-            continue
-        # One hash in 4,096 gives noise above 8.4, so few tokens need the logarithms.
-        most = 8.4 if _hash(keys, token) < 0xFFF00000 else 23.0
-        if logits[token] >= peak + (best - most) * temperature:
+        if logits[token] >= floor and _may_reach(
+            logits[token] - peak, best, temperature, keys, token
+        ):
             score = (logits[token] - peak) / temperature + noise(keys, token)
             if score > best:
                 choice, best = token, score
     return choice
+
+
+@cached_jit()
+def _noisy_contenders(
+    low: NDArray[np.float32],
+    high: NDArray[np.float32],
+    reach: float,
+    temperature: float,
+    keys: Keys,
+) -> list[int]:
+    """Those that may be the peak, or beat the best of the tokens that min-p is sure to keep."""
+    peak, sure = np.float64(low[low.argmax()]), high[high.argmax()] - reach + MARGIN
+    leader, best = _noisiest(low, sure, temperature, keys), -np.inf
+    if low[leader] >= sure:
+        best = (low[leader] - peak) / temperature + noise(keys, leader) - MARGIN
+    found = []
+    for token in range(len(high)):
+        logit = high[token] - peak
+        if logit >= 0 or (
+            logit >= -reach - MARGIN
+            and _may_reach(logit, best, temperature, keys, token)
+            and logit / temperature + noise(keys, token) >= best
+        ):
+            found.append(token)
+    return found
 
 
 @dataclass(frozen=True)
@@ -73,14 +105,7 @@ class Sampler:
 
     def pick(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """The token that follows `history`. logits: [vocabulary], left unchanged."""
-        if self.repetition_penalty != 1:
-            logits, seen, penalty = (
-                logits.copy(),
-                np.fromiter(history, np.intp, len(history)),
-                self.repetition_penalty,
-            )
-            old = logits[seen]
-            logits[seen] = np.where(old < 0, old * penalty, old / penalty)
+        logits = self._penalised(logits, history)
         best = int(logits.argmax())  # or the first NaN
         if not math.isfinite(logits[best]):
             raise InputError(NOT_FINITE)
@@ -88,6 +113,24 @@ class Sampler:
             return best
         keys = self.keys(len(history))
         return int(_noisiest(logits, self._floor(logits), float(self.temperature), keys))
+
+    @property
+    def needs_every_logit(self) -> bool:
+        """Top-p divides by their total, unless top-k has cut them first."""
+        return self.temperature > 0 and self.top_p < 1 and not self.top_k
+
+    def contenders(
+        self, low: NDArray[np.float32], high: NDArray[np.float32], history: Sequence[int]
+    ) -> NDArray[np.intp]:
+        """Given bounds on each logit, the tokens that `pick` needs. It gives the same with -inf
+        for any others. The penalty keeps numbers in order, so bounds stay bounds under it."""
+        low, high = self._penalised(low, history), self._penalised(high, history)
+        if self.temperature == 0:
+            return np.flatnonzero(high >= low.max())
+        if count := min(self.top_k, len(low)):
+            return np.flatnonzero(high >= np.partition(low, -count)[-count])
+        keys = self.keys(len(history))
+        return np.array(_noisy_contenders(low, high, self.reach, float(self.temperature), keys))
 
     def keys(self, position: int) -> Keys:
         digest = hashlib.blake2b(f"{self.seed} {position}".encode(), digest_size=8).digest()
@@ -97,6 +140,16 @@ class Sampler:
     def reach(self) -> float:
         """How far below the best logit min-p keeps a token."""
         return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
+
+    def _penalised(
+        self, logits: NDArray[np.float32], history: Sequence[int]
+    ) -> NDArray[np.float32]:
+        if (penalty := self.repetition_penalty) == 1:
+            return logits
+        logits, seen = logits.copy(), np.fromiter(history, np.intp, len(history))
+        old = logits[seen]
+        logits[seen] = np.where(old < 0, old * penalty, old / penalty)
+        return logits
 
     def _floor(self, logits: NDArray[np.float32]) -> float:
         """The lowest logit that top-k, top-p and min-p keep."""

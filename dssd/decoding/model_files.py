@@ -115,6 +115,8 @@ class ModelFiles:
     def _fixed_bytes(self) -> int:
         config = self.checkpoint.config
         size = self._weight_bytes(self.checkpoint) + WORD_BYTES * config.vocab_size
+        if not (self.expands_to or self.checkpoint.attention.half_cache):
+            size += config.vocab_size * config.hidden_size  # a CPU's screen of the output matrix
         if draft := self.draft:
             weights, words = draft.weights, draft.config.vocab_size * draft.config.hidden_size
             size += WORD_BYTES * draft.config.vocab_size

@@ -27,7 +27,11 @@ def _run(kernels: Kernels) -> tuple[Floats, list[int], Floats, Floats]:
         return Linear(weight, norm=1 + torch.rand(inputs, generator=generator))
 
     words, mix = linear(VOCABULARY, HIDDEN), linear(2 * HIDDEN, 64)
-    parts = replace(words, weight=words.weight.bfloat16()), linear(128, HIDDEN), mix.quantized()
+    parts = (
+        replace(words, weight=words.weight.bfloat16(), looked_up=True),
+        linear(128, HIDDEN),
+        mix.quantized(),
+    )
     table, qkv, gated = map(kernels.matrix, (*parts[:2], replace(parts[2], gated=True)))
     cache, states = kernels.cache(shape, 1, PREFIX + 4), kernels.table(PREFIX + 4, HIDDEN)
 

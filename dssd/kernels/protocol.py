@@ -42,6 +42,7 @@ class Linear:
     norm: torch.Tensor | None = None  # [inputs]
     eps: float = 1e-5
     gated: bool = False  # the result is silu(first half of the outputs) * second half
+    looked_up: bool = False  # `embed` or `copy_rows` may read or write single rows of it
 
     def quantized(self) -> "Linear":
         """The same in int8, for drafters only: their rounding cannot change the text."""

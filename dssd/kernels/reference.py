@@ -100,6 +100,17 @@ def _batch(layout: Layout, device: torch.device, window: int) -> tuple[Tensor, T
     return torch.from_numpy(places).to(device), torch.from_numpy(visible).to(device)
 
 
+def histories(tree: Layout, text: Sequence[int]) -> Callable[[int], list[int]]:
+    """By row: the text, up to and with that row's token."""
+
+    def history(row: int) -> list[int]:
+        line = tree[row].tolist()
+        above = (tree.item(slot - tree.item(0, SLOT), TOKEN) for slot in path_of(line))
+        return [*text[: line[PREFIX]], *above]
+
+    return history
+
+
 def pick_on_host(program: Program, vocabulary: int) -> Picker:
     """Only the rows that the walk down the tree reaches are looked at."""
 
@@ -109,16 +120,10 @@ def pick_on_host(program: Program, vocabulary: int) -> Picker:
         text: Sequence[int],
         look: Callable[[Tensor], None] | None = None,
     ) -> Callable[[int], int]:
-        (logits,), lines = program(layout), layout.tolist()
+        (logits,), history = program(layout), histories(layout, text)
         if look:
             look(torch.from_numpy(logits))
-
-        def pick(row: int) -> int:
-            line, first = lines[row], lines[0][SLOT]
-            above = (lines[slot - first][TOKEN] for slot in path_of(line))
-            return sampler.pick(logits[row], [*text[: line[PREFIX]], *above])
-
-        return pick
+        return lambda row: sampler.pick(logits[row], history(row))
 
     return run
 

@@ -109,7 +109,7 @@ def read_head_norms(checkpoint: Checkpoint) -> Attention:
 
 def read_embedding(checkpoint: Checkpoint) -> Linear:
     shape = checkpoint.config.vocab_size, checkpoint.config.hidden_size
-    return Linear(checkpoint.weights.tensor("model.embed_tokens.weight", *shape))
+    return Linear(checkpoint.weights.tensor("model.embed_tokens.weight", *shape), looked_up=True)
 
 
 def read_output(checkpoint: Checkpoint) -> Linear:
@@ -122,7 +122,7 @@ def read_output(checkpoint: Checkpoint) -> Linear:
             checkpoint.weights.tensor("lm_head.weight", config.vocab_size, config.hidden_size)
         )
     norm = checkpoint.weights.tensor("model.norm.weight", config.hidden_size)
-    return replace(output, norm=norm, eps=config.rms_norm_eps)
+    return replace(output, norm=norm, eps=config.rms_norm_eps, looked_up=True)
 
 
 class Model:

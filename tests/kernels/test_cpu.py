@@ -41,6 +41,7 @@ def test_linear_of_any_size_and_type_matches_the_reference(rows, inputs, outputs
     )
     linear = linear.quantized() if dtype == torch.int8 else linear
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+    close = 0.1 if dtype == torch.int8 and inputs % 32 == 0 else 1e-4  # its input is rounded too
 
     def program(kernels):
         matrix, xs, more = kernels.matrix(linear), table_of(kernels, x), table_of(kernels, residual)
@@ -50,7 +51,7 @@ def test_linear_of_any_size_and_type_matches_the_reference(rows, inputs, outputs
 
     tuned, layout = program(cpu.CpuKernels()), chain([0] * rows, 0)
     together = tuned(layout)[0].copy()
-    np.testing.assert_allclose(together, program(REFERENCE)(layout)[0], atol=1e-4, rtol=1e-4)
+    np.testing.assert_allclose(together, program(REFERENCE)(layout)[0], atol=close, rtol=close)
     for row in range(rows):
         np.testing.assert_array_equal(tuned(chain([0], row))[0][0], together[row])
 
@@ -100,6 +101,7 @@ def test_threads_follow_the_quota(monkeypatch):
     ids=["avx512 tiles", "generic processor"],
 )
 def test_other_processors_shapes_pass_the_same_checks(processor):
-    command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", "matches_the_reference"]
+    files = __file__, __file__.replace("test_cpu", "test_compact")
+    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "matches_the_ref or compact"]
     done = subprocess.run(command, env=os.environ | processor, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

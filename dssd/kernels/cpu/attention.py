@@ -26,7 +26,7 @@ from dssd.kernels.cpu.simd import (
     store,
 )
 from dssd.kernels.cpu.step import Step
-from dssd.kernels.cpu.tile import ITEM_BYTES, PANEL, STRIP, multiply
+from dssd.kernels.cpu.tile import AFRESH, PANEL, PANEL_BYTES, RESUME, STRIP, multiply
 from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, Layout
 
 BLOCK = 64
@@ -39,17 +39,22 @@ def scratch_floats(queries_per_row: int, head_dim: int, slots: int) -> int:
 
 
 @kernel
+def _item_bytes(step: Step) -> int:
+    return PANEL_BYTES[step.kind] // PANEL
+
+
+@kernel
 def _keys(step: Step, head: int, slot: int) -> int:
     """The address of a slot's first key component. The next is a PANEL further on."""
     block, inner = head + slot // BLOCK * step.block_bytes, slot % BLOCK
-    return block + ITEM_BYTES[step.kind] * (inner // PANEL * PANEL * step.head_dim + inner % PANEL)
+    return block + _item_bytes(step) * (inner // PANEL * PANEL * step.head_dim + inner % PANEL)
 
 
 @kernel
 def _values(step: Step, head: int, slot: int) -> int:
     """The address of a slot's line in the first panel of values."""
     block = head + slot // BLOCK * step.block_bytes
-    return block + ITEM_BYTES[step.kind] * (BLOCK * step.head_dim + slot % BLOCK * PANEL)
+    return block + _item_bytes(step) * (BLOCK * step.head_dim + slot % BLOCK * PANEL)
 
 
 @kernel
@@ -75,7 +80,7 @@ def rotate(step: Step, layout: Layout, row: int, kv_head: int) -> None:
 
     head = step.data + layout[row, SEQUENCE] * step.sequence_bytes + kv_head * step.head_bytes
     keys, values = _keys(step, head, layout[row, SLOT]), _values(step, head, layout[row, SLOT])
-    size = ITEM_BYTES[step.kind]
+    size = _item_bytes(step)
     for i in range(dim):
         put(keys + size * i * PANEL, size, floats(key)[i])
         place = i // PANEL * BLOCK * PANEL + i % PANEL
@@ -110,11 +115,11 @@ def _add_values(
     stride: int,
 ) -> None:
     """Add the values of `count` slots of one block to some queries' sums."""
-    panel = ITEM_BYTES[step.kind] * BLOCK * PANEL
+    panel = PANEL_BYTES[step.kind] * BLOCK
     for i in range(0, step.head_dim, STRIP):
         w, out = _values(step, head, slot) + i // PANEL * panel, sums + 4 * i
         ahead = w + step.block_bytes if count == BLOCK else w
-        multiply(step.kind, queries, weights, stride, w, panel, count, out, stride, 1, ahead)
+        multiply(step.kind, queries, weights, stride, w, panel, count, out, stride, RESUME, ahead)
 
 
 @kernel
@@ -142,11 +147,11 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
         for at in range(0, 4 * padded, VECTOR):
             store(sums + query * stride + at, splat(0.0))
 
-    panel = ITEM_BYTES[step.kind] * dim * PANEL
+    panel = PANEL_BYTES[step.kind] * dim
     for slot in range(oldest, reach, STRIP):
         w, out = _keys(step, head, slot), scores + 4 * slot
         ahead = w + step.block_bytes if slot + BLOCK < reach else _values(step, head, slot % BLOCK)
-        multiply(step.kind, count, scratch, stride, w, panel, dim, out, stride, 0, ahead)
+        multiply(step.kind, count, scratch, stride, w, panel, dim, out, stride, AFRESH, ahead)
 
     for query in range(count):
         row, line = first + query // share, scores + query * stride
@@ -166,7 +171,16 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
         own, prefix = (row - first) * share * stride, layout[row, PREFIX]
         for position in range(shared, layout[row, POSITION] + 1):
             slot = position if position < prefix else layout[row, PATH + position - prefix]
-            _add_values(step, head, slot, 1, share, scores + own + 4 * position, sums + own, stride)
+            _add_values(
+                step,
+                head,
+                slot,
+                np.int64(1),
+                share,
+                scores + own + 4 * position,
+                sums + own,
+                stride,
+            )
 
     for query in range(count):
         out = step.out + (first + query // share) * step.out_stride

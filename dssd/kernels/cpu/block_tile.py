@@ -24,13 +24,13 @@ from dssd.kernels.blocks import BLOCK, BlockFormat, Blocks
 from dssd.kernels.cpu import simd
 from dssd.kernels.cpu.dot import BYTES, I8, SIGNED_BYTES, emit_dot
 from dssd.kernels.cpu.simd import F32, FLOATS, I32, I64, LANES, REGISTERS, WORDS, primitive
-from dssd.kernels.cpu.tile import ITEM_BYTES, STRIP
+from dssd.kernels.cpu.tile import PANEL_BYTES, STRIP
 
 FORMATS = (
     *(BlockFormat(4), BlockFormat(5), BlockFormat(8), BlockFormat(6, group=16)),
     *(BlockFormat(4, minimum=True), BlockFormat(5, minimum=True)),
 )
-KINDS = {format_: len(ITEM_BYTES) + at for at, format_ in enumerate(FORMATS)}  # after the floats
+KINDS = {format_: len(PANEL_BYTES) + at for at, format_ in enumerate(FORMATS)}  # after the floats
 QUADS, VECTORS, LINE = BLOCK // 4, STRIP // LANES, 4 * LANES
 LEAD_BYTES = 6144  # how far in front of itself a tile fetches. One row does best with half.
 # A rounded block of activations: its bytes, then these. The first two are floats. The others are

@@ -7,6 +7,7 @@ import numpy as np
 
 from dssd.kernels.blocks import BLOCK
 from dssd.kernels.cpu.block_tile import ROUNDED_BYTES, multiply_blocks, read_row, round_block
+from dssd.kernels.cpu.compact import TERM
 from dssd.kernels.cpu.simd import (
     LANES,
     exp,
@@ -16,16 +17,16 @@ from dssd.kernels.cpu.simd import (
     kernel,
     lane_sum,
     load,
+    prefetch,
     splat,
     store,
+    words,
 )
 from dssd.kernels.cpu.step import Step
-from dssd.kernels.cpu.tile import ITEM_BYTES, PANEL, STRIP, multiply, widen_line
+from dssd.kernels.cpu.tile import AFRESH, COMPACT, PANEL, PANEL_BYTES, STRIP, multiply, widen_line
 
-VECTOR = 4 * LANES  # in bytes
-
-
-FLOAT_KINDS = len(ITEM_BYTES)  # later kinds are integer blocks
+VECTOR, TERM_BYTES = 4 * LANES, TERM.itemsize  # in bytes
+FLOAT_KINDS = len(PANEL_BYTES)  # later kinds are integer blocks
 
 
 @kernel
@@ -45,7 +46,7 @@ def embed(step: Step, row: int, token: int, scratch: int) -> None:
     if kind >= FLOAT_KINDS:
         read_row(kind, w, token % STRIP, step.width, out)
         return
-    line_bytes = PANEL * ITEM_BYTES[kind]
+    line_bytes = PANEL_BYTES[kind]
     panel = w + token % STRIP // PANEL * step.width * line_bytes
     for i in range(step.width):
         widen_line(kind, panel + i * line_bytes, scratch)
@@ -77,14 +78,34 @@ def prepare(step: Step, row: int) -> None:
 
 
 @kernel
+def _finish_compact(step: Step, rows: int, scales: int, sums: int) -> None:
+    """After a compact strip's panels come its scales, and its exceptions' count and terms."""
+    line = 4 * STRIP
+    for row in range(rows):
+        own, x = sums + row * line, floats(step.x + row * step.x_stride)
+        for at in range(0, line, VECTOR):
+            store(own + at, load(own + at) * load(scales + at))
+        for index in range(words(scales + line)[0]):
+            term = scales + line + 4 + index * TERM_BYTES
+            floats(own)[words(term)[0]] += x[words(term)[1]] * floats(term)[2]
+
+
+@kernel
 def linear(step: Step, rows: int, strip: int, ahead: int, scratch: int) -> None:
     """One strip of outputs for all rows. A gated strip is a panel of gates, then one of values."""
     w, kind, width, line = strip_address(step, strip), _kind(step, strip), step.width, 4 * STRIP
     if kind >= FLOAT_KINDS:
         multiply_blocks(kind, rows, step.rounded, step.rounded_stride, w, width, scratch, ahead)
     else:
-        w_stride = width * PANEL * ITEM_BYTES[kind]
-        multiply(kind, rows, step.x, step.x_stride, w, w_stride, width, scratch, line, 0, ahead)
+        w_stride = width * PANEL_BYTES[kind]
+        after = w + 2 * w_stride
+        for at in range(0, 2 * line * (kind == COMPACT), 64):
+            prefetch(after + at)
+        multiply(
+            kind, rows, step.x, step.x_stride, w, w_stride, width, scratch, line, AFRESH, ahead
+        )
+        if kind == COMPACT:
+            _finish_compact(step, rows, after, scratch)
     written = line // 2 if step.gated else line
     for row in range(rows):
         sums = scratch + row * line

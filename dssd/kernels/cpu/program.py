@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from dssd.kernels.cpu.block_tile import ROUNDED_BYTES
 from dssd.kernels.cpu.launch import launch
 from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, PREPARE, ROTATE, STEP, STORE
 from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, aligned_zeros, round_up
-from dssd.kernels.cpu.tile import STRIP
+from dssd.kernels.cpu.tile import COMPACT, STRIP
 from dssd.kernels.layout import SLOT, TOKEN, Layout, Limits
-from dssd.kernels.protocol import Floats, Ops
+from dssd.kernels.protocol import Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +33,10 @@ class Recorder:
         self.steps: list[dict[str, Any]] = []
         self.scratch_floats = max_rows * STRIP
         self.limits = Limits(max_rows)
-        self.owners: list[object] = []  # of memory that the steps know only by its address
+        self.owners: list[Any] = []  # of memory that the steps know only by its address
 
     def embed(self, matrix: PackedMatrix) -> Value:
+        assert COMPACT not in matrix.strips[:, 1], "this matrix was not marked as looked up"
         self.limits.cap(TOKEN, matrix.outputs)
         width = matrix.inputs
         return self._add(EMBED, Value(width), width=width, data=matrix.strips, owner=matrix)
@@ -124,12 +126,13 @@ def _allocate(
 class RecordedProgram:
     def __init__(
         self,
-        compute: Callable[[Ops], Sequence[Value]],
+        compute: Callable[[Recorder], Sequence[Value]],
         max_rows: int,
         threads: int,
         free_cores: Callable[[], int],
     ) -> None:
-        self._free_cores = free_cores
+        self.compute, self.max_rows, self._free_cores = compute, max_rows, free_cores
+        self.sibling = partial(RecordedProgram, threads=threads, free_cores=free_cores)
         self._recorder = recorder = Recorder(max_rows)  # keeps alive what the steps point to
         results = compute(recorder)
         self._buffers = buffers = _allocate(recorder.steps, results, max_rows)
@@ -147,6 +150,16 @@ class RecordedProgram:
                 step[name] = field.ctypes.data if isinstance(field, np.ndarray) else field or 0
         linear = np.flatnonzero(steps["op"] == LINEAR)
         steps["next"][linear] = np.roll(linear, -1)
+
+    @property
+    def last_matrix(self) -> PackedMatrix | None:
+        """If its last step is a linear layer with no residual."""
+        last = self._recorder.steps[-1]
+        return self._recorder.owners[-1] if last["op"] == LINEAR and not last["residual"] else None
+
+    def end_after(self, strips: int) -> None:
+        """From now on, the last matrix is read only so far."""
+        self._steps["strips"][-1] = strips
 
     def __call__(self, layout: Layout) -> list[Floats]:
         self._recorder.limits.check(layout)

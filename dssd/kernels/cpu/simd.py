@@ -144,6 +144,16 @@ def floats(b: Any, at: Any) -> Any:
     return b.inttoptr(at, F32.as_pointer())
 
 
+@primitive(types.void(address))
+def prefetch(b: Any, at: Any) -> None:
+    emit_prefetch(b, at, level=2)
+
+
+@primitive(types.CPointer(types.int32)(address))
+def words(b: Any, at: Any) -> Any:
+    return b.inttoptr(at, I32.as_pointer())
+
+
 @primitive(types.CPointer(types.int64)(address))
 def integers(b: Any, at: Any) -> Any:
     return b.inttoptr(at, I64.as_pointer())

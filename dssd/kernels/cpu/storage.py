@@ -1,5 +1,6 @@
 """Matrices and caches in the order that the compiled kernels read them."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import DTypeLike, NDArray
 
-from dssd.kernels.blocks import Blocks, Stacked
+from dssd.kernels.blocks import BlockFormat, Blocks, Stacked
 from dssd.kernels.cpu import block_tile
 from dssd.kernels.cpu.attention import BLOCK
+from dssd.kernels.cpu.compact import Compact, compact
 from dssd.kernels.cpu.simd import LANES
-from dssd.kernels.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, KINDS, PANEL, STRIP
-from dssd.kernels.protocol import Attention, Floats, Linear
+from dssd.kernels.cpu.tile import BFLOAT16, COMPACT, FLOAT16, FLOAT32, KINDS, PANEL, STRIP
+from dssd.kernels.protocol import Attention, Floats, Linear, Weight
 
 Indices = NDArray[np.int64]
 
@@ -22,7 +24,6 @@ _FLOAT_KINDS = {
     torch.float32: (FLOAT32, torch.int32),
     torch.bfloat16: (BFLOAT16, torch.int16),
     torch.float16: (FLOAT16, torch.int16),
-    torch.int8: (INT8, torch.int8),
 }
 HAS_FLOAT16 = FLOAT16 in KINDS
 CHUNK_STRIPS = 64  # that are packed at a time, so that the temporaries stay in the cache
@@ -66,6 +67,15 @@ def _in_strips(by_output: torch.Tensor, gated: bool) -> torch.Tensor:
     return parts.unflatten(1, (-1, PANEL)).permute(1, 0, 3, 2)
 
 
+def _outputs_by_strip(outputs: int, gated: bool) -> Indices:
+    """[strips, STRIP]: which output lies at each place, or -1."""
+    return _in_strips(torch.arange(1, outputs + 1)[:, None], gated).reshape(-1, STRIP).numpy() - 1
+
+
+def _addresses(by_strip: NDArray[Any]) -> Indices:
+    return by_strip.ctypes.data + by_strip.strides[0] * np.arange(len(by_strip))
+
+
 class FloatStrips:
     """Weights that a tile widens to float32, as panels [panels, inputs, PANEL]."""
 
@@ -78,12 +88,42 @@ class FloatStrips:
         panels = _in_strips(weight.view(bits), gated)
         packed = torch.from_numpy(slabs.take(panels.nbytes)).view(bits).view(panels.shape)
         self._panels = packed.copy_(panels).flatten(0, 1).numpy()
-        self.data = self._panels.reshape(len(self._panels) // 2, -1)  # by strip
+        self.addresses, self._dtype = _addresses(self._panels[::2]), weight.dtype
+
+    def rows(self, strip: int) -> torch.Tensor:
+        """float32 [STRIP, inputs]."""
+        panels = torch.from_numpy(self._panels[2 * strip : 2 * strip + 2]).view(self._dtype)
+        return panels.mT.flatten(0, 1).float()
 
     def copy_rows(self, places: Indices, source: Any, rows: Indices) -> None:
         self._panels[places // PANEL, :, places % PANEL] = source._panels[
             rows // PANEL, :, rows % PANEL
         ]
+
+
+class CompactStrips:
+    """Each is two panels, the outputs' scales, the number of its terms as an int32, and those."""
+
+    kind, rounds_input = COMPACT, False
+
+    def __init__(self, weight: Compact, gated: bool, slabs: Slabs) -> None:
+        outputs = _outputs_by_strip(len(weight.words), gated)
+        places = np.argsort(outputs, axis=None)[-len(weight.words) :][weight.terms["output"]]
+        order = np.argsort(places, kind="stable")
+        terms = weight.terms[order]
+        terms["output"] = places[order] % STRIP
+        ends = np.searchsorted(places[order], STRIP * np.arange(1, len(outputs)))
+        panels = _in_strips(torch.from_numpy(weight.words.view(np.int16)), gated)
+        panels = panels.unflatten(0, (len(outputs), -1))
+        scales, self._data = np.append(weight.scales, np.float32(0))[outputs], []
+        for own, scale, listed in zip(panels, scales, np.split(terms, ends), strict=True):
+            after = np.frombuffer(
+                b"".join((scale, np.array([len(listed)], np.int32), listed)), np.uint8
+            )
+            self._data.append(strip := slabs.take(own.nbytes + len(after)))
+            torch.from_numpy(strip[: own.nbytes].view(np.int16)).view(own.shape).copy_(own)
+            strip[own.nbytes :] = after
+        self.addresses = np.array([strip.ctypes.data for strip in self._data])
 
 
 class BlockStrips:
@@ -93,15 +133,13 @@ class BlockStrips:
 
     def __init__(self, weight: Blocks, gated: bool, slabs: Slabs) -> None:
         self.kind, block = block_tile.KINDS[weight.format], block_tile.block_type(weight.format)
-        outputs = (
-            _in_strips(torch.arange(1, len(weight) + 1)[:, None], gated).reshape(-1, STRIP).numpy()
-            - 1
-        )
+        outputs = _outputs_by_strip(len(weight), gated)
         shape = len(outputs), weight.shape[1] // block_tile.BLOCK
         self.data = slabs.take(math.prod(shape) * block.itemsize).view(block).reshape(shape)
         for at in range(0, len(outputs), CHUNK_STRIPS):
             chunk = slice(at, at + CHUNK_STRIPS)
             block_tile.pack(weight, outputs[chunk].ravel(), self.data[chunk])
+        self.addresses = _addresses(self.data)
 
     def copy_rows(self, places: Indices, source: Any, rows: Indices) -> None:
         def index(at: Indices) -> tuple[Any, ...]:
@@ -119,32 +157,41 @@ def _parts(linear: Linear) -> Sequence[Any]:
     return parts if apart and HAS_FLOAT16 else [linear.expanded().weight]
 
 
+def _strips(weight: Weight, linear: Linear, slabs: Slabs) -> Any:
+    if isinstance(weight, Blocks):
+        return BlockStrips(weight, linear.gated, slabs)
+    if weight.dtype == torch.int8:  # a drafter's, whose input may be rounded too
+        blocks, rest = divmod(weight.shape[1], block_tile.BLOCK)
+        if rest or not HAS_FLOAT16:
+            return FloatStrips(weight.bfloat16(), linear.gated, slabs)
+        ones, values = np.ones((len(weight), blocks), np.float16), weight.view(torch.uint8) ^ 0x80
+        return BlockStrips(Blocks(BlockFormat(8), values.numpy(), ones), linear.gated, slabs)
+    may_shrink = weight.dtype == torch.bfloat16 and COMPACT in KINDS and not linear.looked_up
+    if may_shrink and (smaller := compact(weight.contiguous().view(torch.uint16).numpy())):
+        return CompactStrips(smaller, linear.gated, slabs)
+    return FloatStrips(weight, linear.gated, slabs)
+
+
 class PackedMatrix:
     """A `Linear` with its weights in strips of outputs. Each strip has its own kind of weight."""
 
     def __init__(self, linear: Linear, slabs: Slabs) -> None:
         self.gated, self.eps = linear.gated, linear.eps
         self.outputs, self.inputs = len(linear.weight) // (1 + self.gated), linear.weight.shape[1]
-        self.parts: list[FloatStrips | BlockStrips] = [
-            BlockStrips(part, self.gated, slabs)
-            if isinstance(part, Blocks)
-            else FloatStrips(part, self.gated, slabs)
-            for part in _parts(linear)
-        ]
+        self.parts = [_strips(part, linear, slabs) for part in _parts(linear)]
         self.rounds_input = any(part.rounds_input for part in self.parts)
         # Each strip's address and kind.
-        self.strips = np.array(
-            [
-                (part.data.ctypes.data + strip * part.data.strides[0], part.kind)
-                for part in self.parts
-                for strip in range(len(part.data))
-            ],
-            np.int64,
-        )
+        self.strips = np.array([(at, part.kind) for part in self.parts for at in part.addresses])
         self.scale, self.bias = map(self._per_output, (linear.scale, linear.bias))
         self.norm = None
         if linear.norm is not None:
             self.norm = F.pad(linear.norm.float(), (0, -self.inputs % STRIP)).numpy()
+
+    def selection(self) -> "PackedMatrix":
+        """The same without its norm, and with a list of strips that is free to be rewritten."""
+        other = copy.copy(self)
+        other.norm, other.strips, other.outputs = None, self.strips.copy(), STRIP * len(self.strips)
+        return other
 
     def _per_output(self, values: torch.Tensor | None) -> Floats | None:
         if values is None:

@@ -5,44 +5,58 @@ the sums of a few rows by one strip in registers. Each sum is a single chain of 
 order of depth, so its bits do not depend on which rows travel with it.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from dssd.kernels.cpu import simd
+from dssd.kernels.cpu import compact, simd
 from dssd.kernels.cpu.simd import F32, FLOATS, I64, LANES, REGISTERS, WORDS, kernel, primitive
 
 PANEL = 2 * LANES
 STRIP = 2 * PANEL
-TILE_ROWS = 8 if REGISTERS == 32 else 6
-WIDE_ROWS = 6 if REGISTERS == 32 else 2  # up to here, both panels' sums fit in the registers
 LEAD_BYTES = 5120  # for each of a lone tile's first three rows: how far in front it fetches
 
-FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
-ITEM_BYTES = (4, 2, 2, 1)
-# Older x86 processors have no instruction that widens a float16, so no code may ask for one.
-KINDS = [FLOAT32, BFLOAT16, INT8, *([] if simd.INSTRUCTION_SET == "sse" else [FLOAT16])]
+FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
+PANEL_BYTES = tuple(PANEL * bits // 8 for bits in (32, 16, 16, 12))  # by kind, for each input
+# The most rows of a tile by kind, and the most for which both panels' sums fit in the registers.
+TILE_ROWS, WIDE_ROWS = ((8, 8, 8, 5), 6) if REGISTERS == 32 else ((6,) * 4, 2)
+TALL_ROWS = 12  # of one more compact tile. LLVM spills registers at the heights between.
+AFRESH, RESUME = np.arange(2)  # for each plain 0 or 1, Numba would compile every tile again
+KINDS = [FLOAT32, BFLOAT16]
+if simd.INSTRUCTION_SET != "sse":  # older x86 processors have no instruction that widens a float16
+    KINDS.append(FLOAT16)
+if REGISTERS == 32:  # narrower vectors take longer to unpack 12 bits than to read 16
+    KINDS.append(COMPACT)
 
 
-def _widen(b: Any, kind: int, at: Any) -> list[Any]:
-    """One line of a panel as two float32 vectors. No type loses a bit."""
-    if kind == BFLOAT16:
-        # A bfloat16 is the top half of a float32: a shift gives the even columns, a mask the odd.
-        words = simd.emit_load(b, at, WORDS)
-        halves = b.shl(words, WORDS([16] * LANES)), b.and_(words, WORDS([-65536] * LANES))
-        return [b.bitcast(half, FLOATS) for half in halves]
-    item = {FLOAT32: F32, FLOAT16: ir.HalfType(), INT8: ir.IntType(8)}[kind]
-    places = at, b.add(at, I64(LANES * ITEM_BYTES[kind]))
-    loaded = [simd.emit_load(b, place, ir.VectorType(item, LANES)) for place in places]
+def _widen(b: Any, kind: int, at: Any) -> Iterator[list[Any]]:
+    """A panel's weights for one input, or a compact group's, each as two float32 vectors."""
+
+    def loads(count: int, type_: Any) -> Iterator[Any]:
+        return (
+            b.load(b.gep(b.inttoptr(at, type_.as_pointer()), [I64(n)]), align=1)
+            for n in range(count)
+        )
+
     if kind == FLOAT32:
-        return loaded
-    return [(b.sitofp if kind == INT8 else b.fpext)(half, FLOATS) for half in loaded]
+        yield list(loads(2, FLOATS))
+    elif kind == FLOAT16:
+        halves = loads(2, ir.VectorType(ir.HalfType(), LANES))
+        yield [b.fpext(half, FLOATS) for half in halves]
+    else:
+        lines = loads(compact.WORDS_PER_GROUP if kind == COMPACT else 1, WORDS)
+        # A bfloat16 is the top half of a float32: a shift gives the even columns, a mask the odd.
+        for words in compact.emit_unpack(b, lines) if kind == COMPACT else lines:
+            both = b.shl(words, WORDS([16] * LANES)), b.and_(words, WORDS([-65536] * LANES))
+            yield [b.bitcast(half, FLOATS) for half in both]
 
 
 def _in_column_order(b: Any, kind: int, halves: list[Any]) -> list[Any]:
-    if kind != BFLOAT16:
+    if kind in (FLOAT32, FLOAT16):
         return halves
     order = [column // 2 + column % 2 * LANES for column in range(PANEL)]
     return [b.shuffle_vector(*halves, WORDS(part)) for part in (order[:LANES], order[LANES:])]
@@ -64,22 +78,26 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
             for cell in cells:
                 b.store(simd.emit_load(b, place(*cell)), sums[cell])
 
-    with cgutils.for_range(b, depth) as loop:
-        weights, ahead = {}, b.select(b.icmp_signed("<", loop.index, turn), early, late)
+    group = compact.GROUP if kind == COMPACT else 1
+    requests = -(-group * PANEL_BYTES[kind] // 64)
+    with cgutils.for_range_slice(b, I64(0), depth, I64(group)) as (first, _):
+        lines, ahead = [], b.select(b.icmp_signed("<", first, turn), early, late)
         for panel in panels:
             start = b.mul(I64(panel), w_stride)
-            line = offset(b.add(w, start), loop.index, I64(PANEL * ITEM_BYTES[kind]))
-            weights[panel] = _widen(b, kind, line)
-            wanted = offset(b.add(ahead, start), loop.index, step)
-            for cache_line in range(0, PANEL * ITEM_BYTES[kind], 64):
-                simd.emit_prefetch(b, b.add(wanted, I64(cache_line)), level=2)
-        for row in range(rows):
-            at = offset(offset(x, I64(row), x_stride), loop.index, I64(4))
-            value = simd.emit_splat(b, simd.emit_load(b, at, F32))
-            for panel in panels:
-                for half, weight in enumerate(weights[panel]):
-                    total = sums[row, panel, half]
-                    b.store(simd.emit_fma(b, value, weight, b.load(total)), total)
+            lines.append(_widen(b, kind, offset(b.add(w, start), first, I64(PANEL_BYTES[kind]))))
+            wanted = offset(b.add(ahead, start), first, step)
+            for request in range(requests):
+                part = b.udiv(b.mul(step, I64(group * request)), I64(requests))
+                simd.emit_prefetch(b, b.add(wanted, part), level=2)
+        starts = (offset(offset(x, I64(row), x_stride), first, I64(4)) for row in range(rows))
+        inputs = [b.inttoptr(start, F32.as_pointer()) for start in starts]
+        for index, weights in enumerate(zip(*lines, strict=True)):
+            for row in range(rows):
+                value = simd.emit_splat(b, b.load(b.gep(inputs[row], [I64(index)]), align=1))
+                for panel, halves in zip(panels, weights, strict=True):
+                    for half, weight in enumerate(halves):
+                        total = sums[row, panel, half]
+                        b.store(simd.emit_fma(b, value, weight, b.load(total)), total)
 
     for row, panel, _ in cells[::2]:
         totals = [b.load(sums[row, panel, half]) for half in (0, 1)]
@@ -91,11 +109,11 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
 def _tile(b: Any, kind: Any, rows: Any, *values: Any) -> None:
     """Jump to the code for this type of weight and this many rows."""
     done = b.append_basic_block()
-    switch = b.switch(b.add(b.mul(rows, I64(len(ITEM_BYTES))), kind), done)
-    for height in range(1, TILE_ROWS + 1):
-        for case in KINDS:
+    switch = b.switch(b.add(b.mul(rows, I64(len(PANEL_BYTES))), kind), done)
+    for case in KINDS:
+        for height in [*range(1, TILE_ROWS[case] + 1), *[TALL_ROWS] * (case == COMPACT)]:
             block = b.append_basic_block()
-            switch.add_case(I64(height * len(ITEM_BYTES) + case), block)
+            switch.add_case(I64(height * len(PANEL_BYTES) + case), block)
             b.position_at_end(block)
             for panels in [range(2)] if height <= WIDE_ROWS else [range(1), range(1, 2)]:
                 _emit_tile(b, case, height, panels, *values)
@@ -123,14 +141,16 @@ def multiply(
     `ahead` is fetched meanwhile, a share by each tile, so that memory never idles. A lone
     tile does better by fetching a little in front of itself, and turns to `ahead` near its end.
     """
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    step = (PANEL * ITEM_BYTES[kind] + tiles - 1) // tiles
+    tall = rows // TALL_ROWS if kind == COMPACT else 0
+    short = (rows - tall * TALL_ROWS + TILE_ROWS[kind] - 1) // TILE_ROWS[kind]
+    tiles = tall + short
+    step = (PANEL_BYTES[kind] + tiles - 1) // tiles
     turn = 0
     if tiles == 1 and kind != FLOAT32 and depth * step > LEAD_BYTES // 2:
         turn = max(0, depth - LEAD_BYTES * min(rows, 3) // step)
     early = w + (depth - turn) * step
     for left in range(tiles, 0, -1):
-        height = rows // left
+        height = TALL_ROWS if left > short else rows // left
         fetch = early, ahead - turn * step, turn, step
         _tile(kind, height, x, x_stride, w, w_stride, depth, out, out_stride, resume, *fetch)
         rows -= height
@@ -142,7 +162,7 @@ def multiply(
 @primitive(types.void(*[types.int64] * 3))
 def widen_line(b: Any, kind: Any, line: Any, out: Any) -> None:
     """Write one line of a panel as PANEL float32 values."""
-    for case in KINDS:
+    for case in sorted(set(KINDS) - {COMPACT}):  # which no matrix that is looked up has
         with b.if_then(b.icmp_signed("==", kind, I64(case))):
-            for half, value in enumerate(_in_column_order(b, case, _widen(b, case, line))):
+            for half, value in enumerate(_in_column_order(b, case, next(_widen(b, case, line)))):
                 simd.emit_store(b, b.add(out, I64(4 * half * LANES)), value)

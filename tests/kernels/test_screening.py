@@ -1,0 +1,78 @@
+from functools import cache
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dssd import InputError
+from dssd.kernels import cpu
+from dssd.kernels.cpu import screening
+from dssd.kernels.layout import chain
+from dssd.kernels.protocol import Linear
+from dssd.sampling import Sampler
+
+VOCABULARY, HIDDEN, ROWS = 5000, 64, 4
+SAMPLERS = st.builds(
+    Sampler,
+    temperature=st.sampled_from([0.0, 1e-6, 0.05, 0.8, 5.0]),
+    top_k=st.sampled_from([0, 0, 1, 3, 50, 10**6]),
+    top_p=st.sampled_from([1.0, 1.0, 0.6]),
+    repetition_penalty=st.sampled_from([1.0, 0.7, 1.01, 1.5]),
+    seed=st.integers(0, 99),
+    min_p=st.sampled_from([0.0, 0.0, 0.3, 1.0]),
+)
+
+
+@cache
+def output(dtype):
+    """Its rows come in tens: some equal, and the others closer than 8 bits can tell apart."""
+    torch.manual_seed(0)
+    weight = torch.randn(VOCABULARY // 10, HIDDEN).repeat(10, 1) / 4
+    weight[VOCABULARY // 3 :] *= 1 + torch.randn(VOCABULARY - VOCABULARY // 3, HIDDEN) / 300
+    kernels = cpu.CpuKernels()
+    matrix = kernels.matrix(Linear(weight.to(dtype), norm=torch.rand(HIDDEN) + 1, looked_up=True))
+    states = kernels.table(64, HIDDEN)
+    program = kernels.compile(lambda ops: [ops.linear(ops.load(states), matrix)], ROWS)
+    with patch.object(screening, "FEWEST_WEIGHTS", 0):
+        return states, program, kernels.picker(program, VOCABULARY)
+
+
+@settings(max_examples=150)
+@given(SAMPLERS, st.sampled_from([torch.bfloat16, torch.float32]), st.integers(0, 999))
+def test_the_pick_is_that_of_the_whole_matrix(sampler, dtype, seed):
+    (states, program, picker), rng = output(dtype), np.random.default_rng(seed)
+    states[:] = rng.standard_t(2, states.shape)
+    logits = program(chain([0] * ROWS, 8))[0].copy()
+    best = np.argsort(-logits, axis=1)[:, :12]
+    text = rng.permutation(best.ravel())[: 8 + ROWS].tolist()  # so that the penalty matters
+    pick = picker(chain(text[8:], 8), sampler, text)
+    for row in range(ROWS):
+        assert pick(row) == sampler.pick(logits[row], text[: 9 + row])
+
+
+@given(SAMPLERS.filter(lambda each: not each.needs_every_logit), st.integers(0, 999))
+def test_a_sampler_needs_only_its_contenders_wherever_the_logits_lie_in_their_bounds(sampler, seed):
+    rng, history = np.random.default_rng(seed), list(range(20))
+    logits = (rng.integers(-9, 9, 60) / 4).astype(np.float32)
+    below, above = rng.choice(np.float32([0, 0.25, 1]), (2, 60))
+    needed, few = sampler.contenders(logits - below, logits + above, history), logits - np.inf
+    few[needed] = logits[needed]
+    assert sampler.pick(few, history) == sampler.pick(logits, history)
+
+
+@pytest.mark.parametrize("sampler", [Sampler(), Sampler(temperature=0.8)])
+def test_few_logits_are_computed_in_full(sampler):
+    states, _, picker = output(torch.bfloat16)
+    states[:] = np.random.default_rng(0).normal(size=states.shape)
+    with patch.object(Sampler, "pick", lambda _, logits, history: np.isfinite(logits).sum()):
+        assert picker(chain([0], 0), sampler, [0])(0) < VOCABULARY / 2
+
+
+def test_a_state_that_is_not_finite_is_an_error():
+    states, _, picker = output(torch.bfloat16)
+    states[:] = np.nan
+    with pytest.raises(InputError, match="not finite"):
+        picker(chain([0], 0), Sampler(), [0])(0)
