@@ -105,14 +105,7 @@ def _softmax(scores: int, length: int, factor: float) -> float:
 
 @kernel
 def _add_values(
-    step: Step,
-    head: int,
-    slot: int,
-    count: int,
-    queries: int,
-    weights: int,
-    sums: int,
-    stride: int,
+    step: Step, head: int, slot: int, count: int, queries: int, weights: int, sums: int, stride: int
 ) -> None:
     """Add the values of `count` slots of one block to some queries' sums."""
     panel = PANEL_BYTES[step.kind] * BLOCK
@@ -171,16 +164,7 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
         own, prefix = (row - first) * share * stride, layout[row, PREFIX]
         for position in range(shared, layout[row, POSITION] + 1):
             slot = position if position < prefix else layout[row, PATH + position - prefix]
-            _add_values(
-                step,
-                head,
-                slot,
-                np.int64(1),
-                share,
-                scores + own + 4 * position,
-                sums + own,
-                stride,
-            )
+            _add_values(step, head, slot, 1, share, scores + own + 4 * position, sums + own, stride)
 
     for query in range(count):
         out = step.out + (first + query // share) * step.out_stride
