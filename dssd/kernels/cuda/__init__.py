@@ -4,18 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from dssd.kernels.cuda.program import Gpu, GraphProgram
 from dssd.kernels.cuda.storage import TiledMatrix
+from dssd.kernels.cuda.tuning import INTERPRETED, tuning_for
 from dssd.kernels.layout import MAX_PATH, PREVIOUS, chain
 from dssd.kernels.protocol import Linear, Mover
 from dssd.kernels.reference import ReferenceCache, TorchMemory
-
-
-def thirds_for(capability: tuple[int, int]) -> Any:
-    return tl.bfloat16 if capability >= (8, 0) else None
 
 
 class CudaKernels(TorchMemory):
@@ -28,13 +24,13 @@ class CudaKernels(TorchMemory):
         self.device, self.gpu = device, Gpu(device)
         if self.gpu.real:
             self.name = f"Triton, {torch.cuda.get_device_name(device)}"
-            self._thirds = thirds_for(torch.cuda.get_device_capability(device))
-        else:  # the interpreter's bfloat16 products are wrong, so it gets the same values widened
-            self.name, self._thirds = "Triton, interpreted", tl.float32
+            self.tuning = tuning_for(torch.cuda.get_device_capability(device))
+        else:
+            self.name, self.tuning = "Triton, interpreted", INTERPRETED
 
     def matrix(self, linear: Linear) -> TiledMatrix:
         linear = linear.expanded(torch.float16)
-        return TiledMatrix(linear, self.device)
+        return TiledMatrix(linear, self.device, self.tuning.tile(linear.weight.dtype))
 
     def copy_rows(
         self, target: TiledMatrix, places: Sequence[int], source: TiledMatrix, rows: Sequence[int]
@@ -42,7 +38,7 @@ class CudaKernels(TorchMemory):
         target.weights[target.index(places)] = source.weights[source.index(rows)]
 
     def compile(self, compute: Callable[[Any], Sequence[Tensor]], max_rows: int) -> GraphProgram:
-        return GraphProgram(compute, max_rows, self.gpu, self._thirds)
+        return GraphProgram(compute, max_rows, self.gpu, self.tuning)
 
     def mover(self, cache: ReferenceCache, tables: Sequence[Tensor]) -> Mover:
         program = self.compile(lambda ops: ops.move(cache, tables), MAX_PATH)

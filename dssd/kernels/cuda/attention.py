@@ -14,7 +14,17 @@ key head. A size that ends in 2 is rounded up to a power of two.
 import triton
 import triton.language as tl
 
-from dssd.kernels.cuda.rows import MAX_PATH, PATH, POSITION, PREFIX, SEQUENCE, SLOT, Pointer, field
+from dssd.kernels.cuda.rows import (
+    MAX_PATH,
+    PATH,
+    POSITION,
+    PREFIX,
+    SEQUENCE,
+    SLOT,
+    Pointer,
+    field,
+    take_turn,
+)
 
 BLOCK, LANES = tl.constexpr(32), tl.constexpr(16)
 NOTHING = tl.constexpr(-1e30)  # the score of a key that is not seen. Infinity would make NaNs.
@@ -65,10 +75,12 @@ def rotate(
     SHARE: tl.constexpr,
     DIM: tl.constexpr,
     DIM2: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows, key heads."""
     row, kv_head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM2)
     position, mask = field(layout, row, POSITION), at < DIM
+    take_turn(OVERLAP)
     if position >= 0:
         turn = rotations + position * DIM
         qkv += row * (KV_HEADS * (SHARE + 2) * DIM)
@@ -81,6 +93,23 @@ def rotate(
         place = _head(layout, row, capacity, KV_HEADS, DIM) + slot * (KV_HEADS * DIM) + at
         tl.store(keys + place, _turned(qkv, turn, key_norm, EPS, DIM, DIM2), mask)
         tl.store(values + place, tl.load(qkv + KV_HEADS * DIM + at, mask), mask)
+
+
+@triton.jit
+def _prefetch(
+    keys: Pointer,
+    values: Pointer,
+    start: tl.tensor,
+    end: tl.tensor,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """Ask for both halves of a block's keys and values in the L2 cache, and do not wait."""
+    each = tl.arange(0, 4 * BLOCK)
+    at = tl.minimum(start + each // 4, end).to(tl.int64) * STRIDE + each % 2 * (DIM // 2)
+    addresses = tl.where(each % 4 < 2, (keys + at).to(tl.int64), (values + at).to(tl.int64))
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit
@@ -98,6 +127,7 @@ def attend_far(
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: groups of GROUP rows of one sequence, key heads, lanes.
 
@@ -108,11 +138,15 @@ def attend_far(
     rows = first + tl.minimum(each // SHARE, GROUP - 1)
     far = tl.where(each < GROUP * SHARE, field(layout, rows, POSITION) + 1 - MAX_PATH, 0)
     start, end = lane * BLOCK, tl.max(far)
+    head = _head(layout, first, capacity, KV_HEADS, DIM)
+    if OVERLAP:  # noqa: SIM102 (this test is made as it compiles, and the next as it runs)
+        if (start < end) & (first == 0):
+            _prefetch(keys + head, values + head, start, end, KV_HEADS * DIM, DIM)
+    take_turn(OVERLAP)
     if start < end:
         heads = (rows * KV_HEADS + tl.program_id(1)) * SHARE + each % SHARE
         at, live = tl.arange(0, DIM2)[None, :], far > start
         query = tl.load(queries + heads[:, None] * DIM + at, live[:, None] & (at < DIM), 0.0)
-        head = _head(layout, first, capacity, KV_HEADS, DIM)
         peak, total = tl.full((QUERIES,), NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
         sums = tl.zeros((QUERIES, DIM2), tl.float32)
         oldest = far + (MAX_PATH - WINDOW)
@@ -152,31 +186,32 @@ def attend_near(
     DIM: tl.constexpr,
     DIM2: tl.constexpr,
     WINDOW: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Attend to the near keys, and add the lanes' shares. Grid: rows, key heads, SHARE."""
     row, at = tl.program_id(0), tl.arange(0, DIM2)
     position, prefix = field(layout, row, POSITION), field(layout, row, PREFIX)
+    far = position + 1 - MAX_PATH
+    near = far + tl.arange(0, MAX_PATH)
+    drafted = field(layout, row, PATH + tl.maximum(near - prefix, 0))
+    slots = tl.where(near < prefix, near, drafted).to(tl.int64)[:, None]
+    places = _head(layout, row, capacity, KV_HEADS, DIM) + slots * (KV_HEADS * DIM) + at[None, :]
+    take_turn(OVERLAP)
     if position >= 0:
-        far = position + 1 - MAX_PATH
-        near = far + tl.arange(0, MAX_PATH)
-        drafted = field(layout, row, PATH + tl.maximum(near - prefix, 0))
-        slots = tl.where(near < prefix, near, drafted).to(tl.int64)[:, None]
-        places = (
-            _head(layout, row, capacity, KV_HEADS, DIM) + slots * (KV_HEADS * DIM) + at[None, :]
-        )
+        # Every load comes before the first sum, so that they wait for memory together.
         mask = (near[:, None] >= 0) & (at[None, :] < DIM)
+        key, value = tl.load(keys + places, mask, 0.0), tl.load(values + places, mask, 0.0)
         head = (row * KV_HEADS + tl.program_id(1)) * SHARE + tl.program_id(2)
         query = tl.load(queries + head * DIM + at, at < DIM, 0.0)
-        scores = tl.sum(tl.load(keys + places, mask, 0.0) * query[None, :], 1)
-        scores = tl.where((near >= 0) & (near > position - WINDOW), scores, NOTHING)
-
         lane = tl.arange(0, LANES)
         lines, used = lanes + (head * LANES + lane) * (DIM + 4), lane * BLOCK < far
         peaks, totals = tl.load(lines + DIM, used, NOTHING), tl.load(lines + DIM + 1, used, 0.0)
         shares = tl.load(lines[:, None] + at[None, :], used[:, None] & (at[None, :] < DIM), 0.0)
 
+        scores = tl.sum(key * query[None, :], 1)
+        scores = tl.where((near >= 0) & (near > position - WINDOW), scores, NOTHING)
         peak = tl.maximum(tl.max(scores), tl.max(peaks))
         weights, fades = tl.exp(scores - peak), tl.exp(peaks - peak)
-        sums = tl.sum(weights[:, None] * tl.load(values + places, mask, 0.0), 0)
+        sums = tl.sum(weights[:, None] * value, 0)
         sums += tl.sum(fades[:, None] * shares, 0)
         tl.store(out + head * DIM + at, sums / (tl.sum(weights) + tl.sum(fades * totals)), at < DIM)

@@ -7,10 +7,10 @@ the same instructions in a pass of any size, and gets the same bits.
 import triton
 import triton.language as tl
 
-from dssd.kernels.cuda.rows import PIECE, POSITION, TOKEN, Pointer, field
+from dssd.kernels.cuda.rows import PIECE, POSITION, TOKEN, Pointer, field, take_turn
 
-ROWS, WIDTH, DEPTH = tl.constexpr(32), tl.constexpr(128), tl.constexpr(64)  # of a tile
-LINE = tl.constexpr(132)  # of a split's results: WIDTH sums, then the sum of squares
+ROWS, WIDTH = tl.constexpr(32), tl.constexpr(128)  # of a tile
+LINE = tl.constexpr(144)  # of a split's results: WIDTH sums, then the sum of squares
 
 
 @triton.jit
@@ -21,18 +21,20 @@ def _top(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _product(x: tl.tensor, weights: tl.tensor, THIRDS: tl.constexpr) -> tl.tensor:
-    """A float32 is exactly the sum of three bfloat16 values. Where the weights fit that type too,
+    """[WIDTH, ROWS], since only the left operand is wide enough for the largest tensor cores.
+
+    A float32 is exactly the sum of three bfloat16 values. Where the weights fit that type too,
     three bfloat16 products lose no bit, at half the cost of `tf32x3`. THIRDS is then their type.
     """
     if THIRDS is None:
-        sums = tl.dot(x, weights.to(tl.float32), input_precision="tf32x3")
+        sums = tl.dot(weights.to(tl.float32), tl.trans(x), input_precision="tf32x3")
     else:
         high = _top(x)
         middle = _top(x - high)
         weights = weights.to(THIRDS)
-        sums = tl.dot((x - high - middle).to(THIRDS), weights)
-        sums = tl.dot(middle.to(THIRDS), weights, sums)
-        sums = tl.dot(high.to(THIRDS), weights, sums)
+        sums = tl.dot(weights, tl.trans((x - high - middle).to(THIRDS)))
+        sums = tl.dot(weights, tl.trans(middle.to(THIRDS)), sums)
+        sums = tl.dot(weights, tl.trans(high.to(THIRDS)), sums)
     return sums
 
 
@@ -53,16 +55,19 @@ def linear(
     OUTPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
     STEPS: tl.constexpr,
+    DEPTH: tl.constexpr,
     GATED: tl.constexpr,
     THIRDS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: tiles of rows, tiles of outputs, splits of the inputs. Absent parts are None."""
     tile, split = tl.program_id(1), tl.program_id(2)
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     live = field(layout, rows, POSITION) >= 0
     weights += (tile * SPLITS + split).to(tl.int64) * (STEPS * WIDTH * DEPTH)
-    inside = columns[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
-    sums, squared = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, DEPTH), tl.float32)
+    inside = columns[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
+    take_turn(OVERLAP)
+    turned, squared = tl.zeros((WIDTH, ROWS), tl.float32), tl.zeros((ROWS, DEPTH), tl.float32)
     for step in range(STEPS):
         at = (split * STEPS + step) * DEPTH + tl.arange(0, DEPTH)[None, :]
         values = tl.load(x + rows[:, None] * INPUTS + at, live[:, None] & (at < INPUTS), 0.0)
@@ -70,15 +75,17 @@ def linear(
             squared += values * values
             values *= tl.load(norm + at)
         # Tensor cores round towards zero, so they sum one step only.
-        sums += _product(values, tl.load(weights + step * (WIDTH * DEPTH) + inside), THIRDS)
-    squares, last = tl.sum(squared, 1), True
+        block = tl.load(weights + step * (WIDTH * DEPTH) + inside, eviction_policy="evict_first")
+        turned += _product(values, block, THIRDS)
+    sums, squares, last = tl.trans(turned), tl.sum(squared, 1), True
 
     if SPLITS > 1:  # the last split to arrive adds them all up, in their own order
         place = tl.program_id(0) * tl.num_programs(1) + tile
         lines = shares + (place * SPLITS * ROWS + tl.arange(0, ROWS)) * LINE
         cells = lines[:, None] + columns[None, :]
         tl.store(cells + split * (ROWS * LINE), sums, live[:, None])
-        tl.store(lines + split * (ROWS * LINE) + WIDTH, squares, live)
+        if norm is not None:
+            tl.store(lines + split * (ROWS * LINE) + WIDTH, squares, live)
         tl.debug_barrier()
         last = tl.atomic_add(arrivals + place, 1, sem="acq_rel") == SPLITS - 1
         tl.debug_barrier()
@@ -88,7 +95,8 @@ def linear(
             for each in tl.static_range(SPLITS):
                 skip = each * (ROWS * LINE)
                 sums += tl.load(cells + skip, live[:, None], 0.0, cache_modifier=".cg")
-                squares += tl.load(lines + skip + WIDTH, live, 0.0, cache_modifier=".cg")
+                if norm is not None:
+                    squares += tl.load(lines + skip + WIDTH, live, 0.0, cache_modifier=".cg")
 
     if last:
         if norm is not None:
@@ -111,7 +119,12 @@ def linear(
 
 @triton.jit
 def embed(
-    layout: Pointer, weights: Pointer, out: Pointer, INPUTS: tl.constexpr, STEPS: tl.constexpr
+    layout: Pointer,
+    weights: Pointer,
+    out: Pointer,
+    INPUTS: tl.constexpr,
+    STEPS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """Grid: rows, pieces."""
     row, at = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)

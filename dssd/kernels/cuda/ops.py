@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dssd.kernels.cuda import attention, dense, pick, rows
 from dssd.kernels.cuda.storage import TiledMatrix
+from dssd.kernels.cuda.tuning import Tuning
 from dssd.kernels.layout import SLOT, TOKEN, Limits
 from dssd.kernels.reference import ReferenceCache
 
@@ -23,12 +24,14 @@ class TritonOps:
     rows: int  # with the padding
     limits: Limits
     arrivals: Tensor  # zeros, which the splits of a linear layer count in and leave as zeros
-    thirds: Any  # the type in which this device multiplies bfloat16 values, if it can
+    tuning: Tuning
 
     def embed(self, matrix: TiledMatrix) -> Tensor:
         self.limits.cap(TOKEN, matrix.outputs)
         out, grid = self._new(matrix.inputs), (self.rows, triton.cdiv(matrix.inputs, PIECE))
-        self._run(dense.embed, grid, matrix.weights, out, matrix.inputs, matrix.steps)
+        self._run(
+            dense.embed, grid, matrix.weights, out, matrix.inputs, matrix.steps, matrix.tile.depth
+        )
         return out
 
     def linear(self, x: Tensor, matrix: TiledMatrix, residual: Tensor | None = None) -> Tensor:
@@ -36,14 +39,15 @@ class TritonOps:
         out, shares = self._new(matrix.outputs), None
         if matrix.splits > 1:
             shares = x.new_empty(*grid, TILE_ROWS, dense.LINE.value)
-        thirds = self.thirds if matrix.weights.dtype in (torch.bfloat16, torch.int8) else None
-        self._run(
+        tile = matrix.tile
+        self._follow(
             dense.linear,
             grid,
             *(x, matrix.weights, matrix.norm, matrix.scale, matrix.bias, residual),
             *(out, shares, self.arrivals, matrix.eps, matrix.inputs, matrix.outputs),
-            *(matrix.splits, matrix.steps // matrix.splits, matrix.gated, thirds),
-            num_stages=3 if thirds else 2,  # wider operands leave less shared memory
+            *(matrix.splits, matrix.steps // matrix.splits, tile.depth, matrix.gated, tile.thirds),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
         return out
 
@@ -60,10 +64,31 @@ class TritonOps:
 
         grid, window = (self.rows, kv_heads), cache.attention.window(layer)
         norms = *((None, None) if cache.norms is None else cache.norms[layer]), cache.attention.eps
-        self._run(attention.rotate, grid, qkv, cache.rotations, *norms, *both, *shape, num_warps=2)
+        self._follow(
+            attention.rotate, grid, qkv, cache.rotations, *norms, *both, *shape, num_warps=2
+        )
         far = triton.cdiv(self.rows, group), kv_heads, attention.LANES.value
-        self._run(attention.attend_far, far, *both, lanes, *shape, window, group, tile)
-        self._run(attention.attend_near, (*grid, share), *both, lanes, out, *shape, window)
+        self._follow(
+            attention.attend_far,
+            far,
+            *both,
+            lanes,
+            *shape,
+            window,
+            group,
+            tile,
+            num_warps=self.tuning.attention_warps,
+        )
+        self._follow(
+            attention.attend_near,
+            (*grid, share),
+            *both,
+            lanes,
+            out,
+            *shape,
+            window,
+            num_warps=self.tuning.attention_warps,
+        )
         return out
 
     def store(self, table: Tensor, x: Tensor) -> None:
@@ -96,6 +121,11 @@ class TritonOps:
 
     def _new(self, width: int) -> Tensor:
         return torch.empty(self.rows, width, dtype=torch.float32, device=self.layout.device)
+
+    def _follow(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+        """For a kernel that calls `take_turn`."""
+        overlap = self.tuning.overlap
+        self._run(kernel, grid, *arguments, overlap, launch_pdl=overlap, **options)
 
     def _run(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
         kernel[grid](self.layout, *arguments, **options)

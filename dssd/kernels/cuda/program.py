@@ -15,6 +15,7 @@ from dssd.errors import InputError
 from dssd.kernels.cuda.ops import TILE_ROWS, TritonOps
 from dssd.kernels.cuda.pick import PickBuffers
 from dssd.kernels.cuda.storage import PROGRAMS
+from dssd.kernels.cuda.tuning import Tuning
 from dssd.kernels.layout import COLUMNS, Layout, Limits
 from dssd.kernels.protocol import Floats, Picker
 from dssd.sampling import NOT_FINITE, Sampler
@@ -88,13 +89,17 @@ def _checked(picks: list[int], row: int) -> int:
 
 class GraphProgram:
     def __init__(
-        self, compute: Callable[[TritonOps], Sequence[Tensor]], max_rows: int, gpu: Gpu, thirds: Any
+        self,
+        compute: Callable[[TritonOps], Sequence[Tensor]],
+        max_rows: int,
+        gpu: Gpu,
+        tuning: Tuning,
     ) -> None:
         self._gpu, self._compute = gpu, compute  # which keeps alive what the graphs point to
         self._staged = np.full((max_rows + TILE_ROWS, COLUMNS), -1, np.int32)  # tiles overhang
         layout = torch.tensor(self._staged, device=gpu.device)
         arrivals = layout.new_zeros(len(layout) // TILE_ROWS * PROGRAMS)
-        self._ops = ops = TritonOps(layout, max_rows, Limits(max_rows), arrivals, thirds)
+        self._ops = ops = TritonOps(layout, max_rows, Limits(max_rows), arrivals, tuning)
         self._sizes = sizes = [*(rows for rows in GRAPH_ROWS if rows < max_rows), max_rows]
 
         def sized(rows: int) -> Replay:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from dssd.kernels import layout
 
@@ -23,6 +24,16 @@ Pointer: TypeAlias = tl.tensor  # noqa: UP040 (Triton cannot compile a `type` al
 @triton.jit
 def field(layout: Pointer, rows: tl.tensor, column: tl.constexpr) -> tl.tensor:
     return tl.load(layout + rows * COLUMNS + column)
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start, and wait for the last to finish. Before this, a program may read
+    only the layout, and every program must come here, or the order of kernels would not hold.
+    """
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit

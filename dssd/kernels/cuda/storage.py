@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dssd.kernels.cuda import dense
+from dssd.kernels.cuda.tuning import Tile
 from dssd.kernels.protocol import Linear
 
-WIDTH, DEPTH = dense.WIDTH.value, dense.DEPTH.value
-PROGRAMS = 264  # enough to fill a large GPU twice. It is fixed, because it decides the bits.
-MOST_SPLITS, FEWEST_STEPS = 16, 4
+WIDTH = dense.WIDTH.value
+PROGRAMS = 132  # enough to fill a large GPU. It is fixed, because it decides the bits.
+MOST_SPLITS, FEWEST_STEPS = 16, 2
 
 
 def _in_tiles(by_output: Tensor, gated: bool) -> Tensor:
@@ -22,14 +23,14 @@ def _in_tiles(by_output: Tensor, gated: bool) -> Tensor:
 
 
 class TiledMatrix:
-    """A `Linear` with its weights as [tiles, steps, WIDTH, DEPTH]: a program reads one stretch."""
+    """A `Linear` with its weights as [tiles, steps, WIDTH, depth]: a program reads one stretch."""
 
-    def __init__(self, linear: Linear, device: torch.device) -> None:
-        self.gated, self.eps = linear.gated, linear.eps
+    def __init__(self, linear: Linear, device: torch.device, tile: Tile) -> None:
+        self.gated, self.eps, self.tile = linear.gated, linear.eps, tile
         self.outputs, self.inputs = len(linear.weight) // (1 + self.gated), linear.weight.shape[1]
-        padding = (0, -self.inputs % DEPTH)
+        padding = (0, -self.inputs % tile.depth)
         weight = F.pad(_in_tiles(linear.weight.detach().to(device), self.gated), padding)
-        tiles = weight.unflatten(1, (-1, DEPTH)).unflatten(0, (-1, WIDTH))
+        tiles = weight.unflatten(1, (-1, tile.depth)).unflatten(0, (-1, WIDTH))
         self.weights = tiles.transpose(1, 2).contiguous()
         self.tiles, self.steps = self.weights.shape[:2]
 
@@ -43,5 +44,6 @@ class TiledMatrix:
 
     def index(self, rows: Sequence[int]) -> tuple[Tensor, slice, Tensor]:
         """Of these outputs' weights."""
-        at = torch.tensor(rows).to(self.weights.device, non_blocking=True)
-        return at // WIDTH, slice(None), at % WIDTH
+        places = torch.tensor([divmod(row, WIDTH) for row in rows])
+        tiles, lines = places.to(self.weights.device, non_blocking=True).unbind(1)
+        return tiles, slice(None), lines

@@ -12,8 +12,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from dssd.kernels.cuda import CudaKernels, thirds_for
+from dssd.kernels.cuda import CudaKernels
 from dssd.kernels.cuda.ops import TritonOps
+from dssd.kernels.cuda.tuning import tuning_for
 from dssd.kernels.protocol import Attention, Linear
 
 
@@ -36,7 +37,7 @@ def build(architecture):
 
     TritonOps._run = compile_only
     kernels = CudaKernels(torch.device("cpu"))
-    kernels._thirds = thirds_for(divmod(architecture, 10))
+    kernels.tuning = tuning_for(divmod(architecture, 10))
     hidden, shape = 1024, Attention(8, 2, 128, Attention.rotary_frequencies(128, 1e4))
     shape = replace(shape, windows={0: 40}, norms=torch.ones(1, 2, 128))
     ones = torch.ones(2 * hidden, hidden)
