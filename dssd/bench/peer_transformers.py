@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from dssd.bench.records import Measurement
+from dssd.model.checkpoint import Checkpoint
 from dssd.progress import Progress
 
 
@@ -42,8 +43,15 @@ class TransformersEngine:
 
     @staticmethod
     def _load(name: str, device: str) -> Any:
+        checkpoint = Checkpoint(name)
+        _ = (
+            checkpoint.weights
+        )  # which downloads them, so that it reads the very files that DSSD does
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
+            checkpoint.folder.path,
+            dtype=torch.bfloat16,
+            use_safetensors=True,
+            trust_remote_code=False,
         )
         return model.to(device)
 

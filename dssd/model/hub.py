@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import constants, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -24,6 +24,10 @@ SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
 # A cache may hold only what some other program needed, such as the tokenizer.
 SIGNS_OF_A_WHOLE_MODEL = ("config.json", "tokenizer_config.json", "generation_config.json")
 NEEDED = [*SIGNS_OF_A_WHOLE_MODEL, "tokenizer.json", "chat_template.jinja", "adapter_config.json"]
+
+# A user's "never", such as 10**9 seconds, overflows the HTTP library's wait for a connection.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, 86_400)
 
 
 def fetch_settings(name: str) -> Path:

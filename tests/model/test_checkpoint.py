@@ -199,6 +199,14 @@ def test_the_files_that_a_space_preloads_are_enough_offline(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], env=offline, text=True) == "stop\n"
 
 
+def test_a_timeout_that_means_never_still_downloads(tmp_path):
+    code = f"from dssd.model.hub import fetch_settings; print(fetch_settings({REAL_MODEL!r}))"
+    never = {f"HF_HUB_{kind}_TIMEOUT": str(10**9) for kind in ("ETAG", "DOWNLOAD")}
+    variables = {**os.environ, **never, "HF_HUB_CACHE": str(tmp_path)}
+    folder = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+    assert Path(folder.strip(), "config.json").is_file()
+
+
 def test_a_name_that_is_neither_folder_nor_hub_id_says_so():
     with pytest.raises(InputError, match="no folder"):
         Engine.load("./no/such/folder")
