@@ -32,7 +32,7 @@ FORMATS = (
 )
 KINDS = {format_: len(PANEL_BYTES) + at for at, format_ in enumerate(FORMATS)}  # after the floats
 QUADS, VECTORS, LINE = BLOCK // 4, STRIP // LANES, 4 * LANES
-LEAD_BYTES = 6144  # how far in front of itself a tile fetches. One row does best with half.
+LEAD_BYTES = 3072  # how far in front of itself a tile fetches for one row, and twice that for more
 # A rounded block of activations: its bytes, then these. The first two are floats. The others are
 # the negated sums of the bytes: of all, and of each half.
 SCALE, SUM, NEGATED = BLOCK, BLOCK + 4, BLOCK + 8
@@ -139,23 +139,25 @@ def multiply_blocks(
         end = at(w, blocks, size)
         # Vectors that share the loads of activations. With 16 registers, only wide weights gain.
         together = 2 if REGISTERS == 32 or format_.bits > 5 else 1
-        # Each row fetches a part of their bytes. A burst of requests would stall the arithmetic.
-        share = size * together // VECTORS
+        # A burst of requests would stall fast arithmetic, so there each row makes a part of them.
+        share, gradual = size * together // VECTORS, REGISTERS == 32
         by_row = b.udiv(b.add(rows, I64(share - 1)), rows)
         requests = b.udiv(b.add(by_row, I64(63)), I64(64))
-        distance = b.select(
-            b.icmp_signed("==", rows, I64(1)), I64(LEAD_BYTES // 2), I64(LEAD_BYTES)
-        )
+        alone = b.icmp_signed("==", rows, I64(1))
+        distance = b.select(alone, I64(LEAD_BYTES), I64(2 * LEAD_BYTES))
         with cgutils.for_range(b, blocks) as block:
             start, rounded = at(w, block.index, size), at(x, block.index, ROUNDED_BYTES)
             lead = b.add(start, distance)
             lead = b.select(b.icmp_signed("<", lead, end), lead, b.add(ahead, b.sub(lead, end)))
-            for first in range(0, VECTORS, together):
+            for part, first in enumerate(range(0, VECTORS, together)):
+                for offset in () if gradual else range(0, size, 64)[part :: VECTORS // together]:
+                    simd.emit_prefetch(b, b.add(lead, I64(offset)), level=1)
                 unpacked = [_unpack(b, format_, start, I64(first + n)) for n in range(together)]
                 with cgutils.for_range(b, rows) as row:
-                    wanted = at(b.add(lead, I64(first // together * share)), row.index, by_row)
-                    with cgutils.for_range(b, requests) as request:
-                        simd.emit_prefetch(b, at(wanted, request.index, 64), level=1)
+                    if gradual:
+                        wanted = at(b.add(lead, I64(part * share)), row.index, by_row)
+                        with cgutils.for_range(b, requests) as request:
+                            simd.emit_prefetch(b, at(wanted, request.index, 64), level=1)
                     sums = at(b.add(out, I64(first * LINE)), row.index, 4 * STRIP)
                     add_row(format_, unpacked, at(rounded, row.index, x_stride), sums)
 
