@@ -119,16 +119,21 @@ class RunningCosts:
     """The engine's costs, corrected for how slow the machine is during one run's latest passes.
 
     On a shared machine it is mostly memory that changes speed, and that cost is the same for any
-    number of rows.
+    number of rows. Passes that are bound by arithmetic show how slow that is.
     """
 
     def __init__(self, tracker: CostTracker) -> None:
         self._tracker, self._usual = tracker, tracker.at(0)
-        self._excess = deque([0.0] * 2, maxlen=7)
+        self._excess, self._slowness = deque([0.0] * 2, maxlen=7), deque([1.0], maxlen=7)
 
     def note(self, rows: int, context: int, seconds: float) -> None:
         self._tracker.note(rows, context, seconds)
-        self._excess.append(seconds**2 - self._usual.seconds(rows, context) ** 2)
+        memory = self._usual.seconds(1, context) ** 2
+        arithmetic = self._usual.seconds(rows, context) ** 2 - memory
+        if arithmetic > memory / 2:
+            slowness = (seconds**2 - memory - statistics.median(self._excess)) / arithmetic
+            self._slowness.append(min(max(slowness, 1.0), 3.0))
+        self._excess.append(seconds**2 - memory - statistics.median(self._slowness) * arithmetic)
 
     @property
     def plain_pass(self) -> float:
@@ -137,8 +142,9 @@ class RunningCosts:
     def by_rows(self, context: int) -> list[float]:
         self._usual = self._tracker.at(context)
         usual = self._usual.by_rows(context)
-        excess = max(statistics.median(self._excess), -0.9 * usual[0] ** 2)
-        return [(seconds**2 + excess) ** 0.5 for seconds in usual]
+        memory, slowness = usual[0] ** 2, statistics.median(self._slowness)
+        now = max(memory + statistics.median(self._excess), 0.1 * memory)
+        return [(now + slowness * (seconds**2 - memory)) ** 0.5 for seconds in usual]
 
 
 def measure_costs(runner: Runner) -> PassCosts:

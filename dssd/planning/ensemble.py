@@ -129,7 +129,10 @@ class Ensemble:
         for member in self._unscored:  # each shares out what the ones before it left
             if drafts := member.drafts.get(node):
                 claimed = sum(draft.probability for draft in drafts)
-                share = left * min(member.weight.value, 0.99 / max(claimed, 1e-9))
+                weight = member.weight.value
+                if weight > 1:  # it raises the odds, or a few hits would make every draft certain
+                    weight /= 1 + (weight - 1) * claimed
+                share = left * min(weight, 0.99 / max(claimed, 1e-9))
                 for draft in drafts:
                     merged[draft.token] += share * draft.probability
                 left -= share * claimed

@@ -1,6 +1,8 @@
+import math
+
 import pytest
 
-from dssd.planning.costs import LIFETIME, CostTracker, PassCosts
+from dssd.planning.costs import LIFETIME, CostTracker, PassCosts, RunningCosts
 
 TRUE = PassCosts({1: 22.0, 2: 22.0, 4: 22.5, 8: 23.0, 16: 39.0}, 3e-4)
 
@@ -36,3 +38,12 @@ def test_a_size_that_looked_dear_is_tried_again_later():
     assert tracker.at(100).empty[16] > 100
     run(tracker, [4] * LIFETIME)
     assert tracker.at(100).empty[16] <= 39
+
+
+def test_slow_arithmetic_raises_the_cost_of_rows_and_not_of_a_plain_pass():
+    usual = {rows: math.hypot(4, rows - 1) for rows in range(1, 9)}
+    costs = RunningCosts(CostTracker(PassCosts(usual, 0)))
+    for slowness in (1,) * 3 + (1.5,) * 7:
+        costs.note(8, 0, math.hypot(4, 7 * slowness))
+    found = costs.by_rows(0)
+    assert (found[0], found[7]) == pytest.approx((4, math.hypot(4, 10.5)), rel=0.02)

@@ -3,7 +3,11 @@
 import pytest
 
 from dssd.bench.own import WrongDrafter
+from dssd.drafters.copy import CopyDrafter
+from dssd.drafters.tree import Node
+from dssd.planning.ensemble import Ensemble
 from dssd.planning.planner import Planner
+from dssd.sampling import Sampler
 from tests.tiny import REAL_MODEL, FixedCosts, Scripted
 
 PROMPTS = ("How does a bicycle pump work?", "List five tips for a job interview.")
@@ -43,3 +47,13 @@ def test_the_scorer_stays_on_beside_a_drafter_that_it_does_not_know(real):
         return run.rounds[1].tree
 
     assert first_tree(Scripted([])) == first_tree() != ()
+
+
+def test_a_drafter_that_does_better_than_it_promised_does_not_become_certain():
+    ensemble = Ensemble([CopyDrafter()])
+    ensemble.start([1, 2, 3, 9, 1, 2, 3], Sampler())
+    (claimed,) = ensemble.drafts(Node(3))
+    ensemble.members[0].trust.add(kept=4, promised=1)  # which makes it 2
+    (trusted,) = ensemble.drafts(Node(3))
+    odds = [each.probability / (1 - each.probability) for each in (claimed, trusted)]
+    assert odds[1] == pytest.approx(2 * odds[0])

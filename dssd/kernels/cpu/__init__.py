@@ -19,7 +19,7 @@ from dssd.kernels.reference import pick_on_host
 class CpuKernels:
     device = torch.device("cpu")
     notice: str | None = None
-    tree_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24)
+    tree_sizes: tuple[int, ...] = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
     expands_to = None if HAS_FLOAT16 else torch.float32
 
     def __init__(self, threads: int | None = None) -> None:
