@@ -2,7 +2,7 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from importlib import resources
@@ -21,7 +21,7 @@ from dssd.progress import Progress, silent
 from dssd.text.prompt_file import Entry, read_prompts
 
 FOLDER = Path(str(resources.files("dssd.bench")))
-WARM_UP_TOKENS = 40
+WARM_UP_TOKENS = 64
 
 
 def choose_evenly(entries: Sequence[Entry], count: int | None) -> list[Entry]:
@@ -36,6 +36,16 @@ def choose_evenly(entries: Sequence[Entry], count: int | None) -> list[Entry]:
     tasks = [entry.task for entry in interleave(list(by_task.values()))[:count]]
     shares = [(group, tasks.count(task)) for task, group in by_task.items()]
     return interleave([[group[at * len(group) // n] for at in range(n)] for group, n in shares])
+
+
+def fastest[T](options: Sequence[T], seconds: Callable[[T], float]) -> T:
+    """Time them all, then the better half again, and so on, so that no one timing decides."""
+    totals, left = [0.0] * len(options), list(range(len(options)))
+    while len(left) > 1:
+        for index in left:
+            totals[index] += seconds(options[index])
+        left = sorted(left, key=totals.__getitem__)[: (len(left) + 1) // 2]
+    return options[left[0]]
 
 
 def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
@@ -123,8 +133,7 @@ class _Benchmark:
             tried = [replace(contender, settings=[settings]) for settings in contender.settings]
             for entry, ids in prompts[:1]:
                 self.measure(tried[0], entry, ids, 8)
-            if len(tried) > 1:
-                self.contenders[index] = min(tried, key=lambda each: self._pace(each, prompts))
+            self.contenders[index] = fastest(tried, lambda each: self._pace(each, prompts))
         self._progress("Warming up", 1)
 
     def order(self, number: int) -> list[Contender]:

@@ -9,7 +9,7 @@ from dssd import InputError
 from dssd.bench import peer_transformers
 from dssd.bench.contenders import choose_contenders
 from dssd.bench.records import Plan
-from dssd.bench.run import choose_evenly, run_benchmark
+from dssd.bench.run import choose_evenly, fastest, run_benchmark
 from dssd.cli import main
 from dssd.pack.stored import Pack
 from dssd.progress import silent
@@ -105,6 +105,11 @@ def test_a_count_is_spread_over_the_tasks_and_within_each():
     ]
     assert [e.prompt for e in choose_evenly(entries, 6)] == ["a0", "b0", "c0", "a3", "c2", "a6"]
     assert len(choose_evenly(entries, None)) == len(choose_evenly(entries, 99)) == 14
+
+
+def test_one_lucky_timing_does_not_choose_a_peers_setting():
+    timings = {"lucky": [1, 9], "best": [3, 3], "slow": [7], "slowest": [8]}
+    assert fastest(list(timings), lambda name: timings[name].pop(0)) == "best"
 
 
 def test_only_keeps_a_contenders_baseline_and_refuses_an_unknown_name():

@@ -24,7 +24,7 @@ FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
 PANEL_BYTES = tuple(PANEL * bits // 8 for bits in (32, 16, 16, 12))  # by kind, for each input
 # The most rows of a tile by kind, and the most for which both panels' sums fit in the registers.
 TILE_ROWS, WIDE_ROWS = ((8, 8, 8, 5), 6) if REGISTERS == 32 else ((6,) * 4, 2)
-TALL_ROWS = 12  # of one more compact tile. LLVM spills registers at the heights between.
+TALL_ROWS = 12  # of one more compact tile, over which unpacking costs nothing
 AFRESH, RESUME = np.arange(2)  # for each plain 0 or 1, Numba would compile every tile again
 KINDS = [FLOAT32, BFLOAT16]
 if simd.INSTRUCTION_SET != "sse":  # older x86 processors have no instruction that widens a float16
@@ -89,11 +89,12 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
             for request in range(requests):
                 part = b.udiv(b.mul(step, I64(group * request)), I64(requests))
                 simd.emit_prefetch(b, b.add(wanted, part), level=2)
-        starts = (offset(offset(x, I64(row), x_stride), first, I64(4)) for row in range(rows))
-        inputs = [b.inttoptr(start, F32.as_pointer()) for start in starts]
         for index, weights in enumerate(zip(*lines, strict=True)):
             for row in range(rows):
-                value = simd.emit_splat(b, b.load(b.gep(inputs[row], [I64(index)]), align=1))
+                # With all rows' addresses made first, LLVM loads them first too, and spills sums.
+                at = offset(offset(x, I64(row), x_stride), first, I64(4))
+                at = b.gep(b.inttoptr(at, F32.as_pointer()), [I64(index)])
+                value = simd.emit_splat(b, b.load(at, align=1))
                 for panel, halves in zip(panels, weights, strict=True):
                     for half, weight in enumerate(halves):
                         total = sums[row, panel, half]
