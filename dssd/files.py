@@ -1,6 +1,7 @@
 """Where DSSD keeps what it makes, and how it reads and writes files."""
 
 import errno
+import hashlib
 import os
 import re
 import secrets
@@ -59,6 +60,11 @@ def check_writable(folder: Path, size: int = 1) -> None:
             file.truncate(size)
         if shutil.disk_usage(folder).free < size:
             raise OSError(errno.ENOSPC, f"It needs {size / 1e6:,.1f} MB of free space")
+
+
+def digest(*parts: object) -> str:
+    """A short name for a file that belongs to these."""
+    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -142,7 +142,7 @@ class ModelFiles:
             size += model.config.num_hidden_layers * model.attention.bytes_per_slot // (1 + halved)
             size += 4 * (model.config.hidden_size + model.attention.head_dim)  # state, rotation
         if pack := self.pack:  # the states at its exits, and the head's own estimate and cache
-            size += 4 * self.checkpoint.config.hidden_size * (len(pack.head.from_exits) + 1)
+            size += 4 * self.checkpoint.config.hidden_size * (len(pack.head.layers_read) + 1)
             size += pack.shape.attention.bytes_per_slot
         return int(size)
 

@@ -82,7 +82,7 @@ class Workspaces:
             self._idle.append(space)
 
     def _new_workspace(self) -> _Workspace:
-        exits = list(self._pack.head.from_exits) if self._pack else []
+        exits = self._pack.head.layers_read if self._pack else []
         space = _Workspace(Runner(self._model, self._context, exits))
         if self._draft:
             space.draft = DraftNetwork(self._draft, self._context, self._model.vocab)

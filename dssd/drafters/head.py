@@ -4,7 +4,7 @@ The head itself is in dssd/model/head.py. Here it gets its inputs, and the token
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -122,10 +122,12 @@ class HeadNetwork:
                 ops.store(table, *forward(ops, model.embedding, layers, runner.cache, [at]))
             return []
 
-        def run_head(finals: Table, ops: Ops) -> list[Activations]:
+        def run_head(finals: Table, middle: Mapping[int, Table], ops: Ops) -> list[Activations]:
             token, previous = ops.embed(model.embedding), ops.load(finals, PREVIOUS)
             early = {at: ops.load(table) for at, table in exits.items()}
-            ops.store(estimates, estimate_final(ops, weights.head, cache, token, early, previous))
+            before = {at: ops.load(table, PREVIOUS) for at, table in middle.items()}
+            final = estimate_final(ops, weights.head, cache, token, early, previous, before)
+            ops.store(estimates, final)
             return []
 
         def score(ops: Ops) -> list[Activations]:
@@ -133,11 +135,12 @@ class HeadNetwork:
             return [ops.linear(estimate, matrix) for matrix in self._short_list.matrices]
 
         self._exit_early = kernels.compile(exit_early, 1) if exits else None
-        # After a verified token the head reads the true final state; after a draft, its estimate.
-        self._follow = kernels.compile(partial(run_head, runner.finals), CHUNK_ROWS)
+        # After a verified token the head reads the true states; after a draft, its estimate.
+        middle = {at: runner.exits[at] for at in pack.head.from_middle}
+        self._follow = kernels.compile(partial(run_head, runner.finals, middle), CHUNK_ROWS)
         self._score = kernels.compile(score, 1)
         self._run_ahead = kernels.compile(
-            lambda ops: exit_early(ops) + run_head(estimates, ops) + score(ops), MAX_TREE
+            lambda ops: exit_early(ops) + run_head(estimates, {}, ops) + score(ops), MAX_TREE
         )
         self._ids: list[int] = []
         self._followed = 0  # tokens that the head has read with their true states

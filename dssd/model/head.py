@@ -8,11 +8,12 @@ another pass. The head instead reads what is at hand: the embedding of "red", th
     head(embedding of "fox", that estimate)         ≈  final state of "fox"   → drafts "ran"
 
 The model's own output matrix turns each estimate into logits. Feeding an estimate back in drafts
-further ahead, a little less accurately each time.
+further ahead, a little less accurately each time. Where "the" has been through the model, the head
+also reads its states at a few middle layers, which know more about what comes later.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dssd.kernels.protocol import Activations, Attention, Cache, Matrix, Ops
 from dssd.model.transformer import Layer, run_layer
@@ -38,21 +39,33 @@ class Head[T]:
     from_previous: T
     layer: Layer[T]
     to_final: T
+    from_middle: Mapping[int, T] = field(default_factory=dict)  # by layer, of the token before
+
+    @property
+    def layers_read(self) -> list[int]:
+        """Those of the model whose states it needs, beside the last."""
+        return sorted({*self.from_exits, *self.from_middle})
 
     def parts(self) -> dict[str, T]:
         own = {name: vars(self)[name] for name in ("from_token", "from_previous", "to_final")}
         exits = {f"from_exit_{layer}": part for layer, part in self.from_exits.items()}
-        return own | exits | vars(self.layer)
+        middle = {f"from_middle_{layer}": part for layer, part in self.from_middle.items()}
+        return own | exits | middle | vars(self.layer)
 
     @staticmethod
-    def from_parts[U](part: Callable[[str], U], exit_layers: Iterable[int]) -> "Head[U]":
+    def from_parts[U](
+        part: Callable[[str], U], exit_layers: Iterable[int], middle_layers: Iterable[int]
+    ) -> "Head[U]":
         exits = {layer: part(f"from_exit_{layer}") for layer in exit_layers}
+        middle = {layer: part(f"from_middle_{layer}") for layer in middle_layers}
         layer = Layer("qkv", "out", "gate_up", "down").map(part)
-        return Head(part("from_token"), exits, part("from_previous"), layer, part("to_final"))
+        return Head(
+            part("from_token"), exits, part("from_previous"), layer, part("to_final"), middle
+        )
 
     def map[U](self, convert: Callable[[T], U]) -> "Head[U]":
         parts = self.parts()
-        return Head.from_parts(lambda name: convert(parts[name]), self.from_exits)
+        return Head.from_parts(lambda name: convert(parts[name]), self.from_exits, self.from_middle)
 
 
 def estimate_final(
@@ -62,12 +75,16 @@ def estimate_final(
     token: Activations,
     exit_states: Mapping[int, Activations],
     previous: Activations,
+    middle_states: Mapping[int, Activations],
 ) -> Activations:
     """All are [rows, hidden]: a token's embedding, its state at the exit layer in use, and the
-    final state of the token before. Each is normalised on the way in, so only its direction counts.
+    final and any middle states of the token before. Each is normalised on the way in, so only its
+    direction counts.
     """
     x = ops.linear(token, head.from_token)
     for layer, state in exit_states.items():
         x = ops.linear(state, head.from_exits[layer], residual=x)
+    for layer, state in middle_states.items():
+        x = ops.linear(state, head.from_middle[layer], residual=x)
     x = ops.linear(previous, head.from_previous, residual=x)
     return ops.linear(run_layer(ops, x, head.layer, cache, 0), head.to_final)

@@ -20,7 +20,7 @@ from dssd.model.head import Head, HeadShape
 from dssd.pack.phrases import Phrases
 from dssd.pack.scorer import Scorer
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "pack.json"
 
 
@@ -73,6 +73,7 @@ class Pack:
             "head": asdict(self.shape),
             "coverage": self.coverage,
             "exits": {layer: asdict(each) for layer, each in self.exits.items()},
+            "middle_layers": list(self.head.from_middle),
             "judge": self.scorer and self.scorer.kinds,
             "draft_model": self.draft_model,
             "recipe": self.recipe,
@@ -136,7 +137,7 @@ def _parse(
     return Pack(
         manifest["model"],
         HeadShape(**manifest["head"]),
-        Head.from_parts(linear, read),
+        Head.from_parts(linear, read, manifest.get("middle_layers", ())),
         tensors["frequent"].long(),
         manifest["coverage"],
         exits,

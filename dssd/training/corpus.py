@@ -138,14 +138,17 @@ def write_corpus(
     budget: Budget,
     folder: Path,
     progress: Progress,
+    seen: int = 0,
 ) -> None:
-    """Add shards to the folder until the budget is used, and there are texts to hold out."""
+    """Add shards to the folder until the budget is used, and there are texts to hold out.
+    They differ from the texts of the `seen` tokens that were written before."""
     texts, clock = read_corpus(folder), folder / "seconds"
     saved, number = sum(len(text.ids) for text in texts), len(texts)
     budget.resume(float(clock.read_text()) if clock.is_file() else 0)
     if budget.used(saved) == 1 and number >= FEWEST_TEXTS:
         return
-    writer = _Writer(model, exit_layers, prompting, f"{model.checkpoint.fingerprint} from {saved}")
+    seed = f"{model.checkpoint.fingerprint} from {seen + saved}"
+    writer = _Writer(model, exit_layers, prompting, seed)
     shard, done = list[Text](), False
     while not done:
         shard += writer.step()

@@ -48,9 +48,14 @@ def _rough_products() -> Iterator[None]:
 
 
 def fit(
-    trainable: TrainableHead, texts: Sequence[Text], budget: Budget, path: Path, progress: Progress
+    trainable: TrainableHead,
+    texts: Sequence[Text],
+    budget: Budget,
+    path: Path,
+    progress: Progress,
+    share: float,
 ) -> int:
-    """Train the trainable, keeping its state at `path`. Returns the number of steps."""
+    """Train at this `share` of the full rate, with the state at `path`. Returns the steps."""
     optimizer = Muon({name: part.weight for name, part in trainable.head.parts().items()}, DECAY)
     done, spent = torch.tensor(0), torch.tensor(0.0)
     state = optimizer.state() | {"done": done, "spent": spent}
@@ -68,11 +73,12 @@ def fit(
         if used == 1:
             break
         rng = random.Random(step)
-        exit_layer = rng.choice(sorted(chosen[0].exits) or [0]) if rng.random() < EXIT_SHARE else 0
+        exits = [layer for layer in trainable.head.from_exits if layer in chosen[0].exits]
+        exit_layer = rng.choice(exits or [0]) if rng.random() < EXIT_SHARE else 0
         with torch.random.fork_rng(), torch.enable_grad(), _rough_products():
             torch.manual_seed(step)
             trainable.loss(
                 Batch(chosen, exit_layer, trainable.device), rng.choice(DEPTHS)
             ).backward()
-        optimizer.step(RATE * min((step + 1) / WARM_UP, 1, 1.5 * (1 - used)))
+        optimizer.step(share * RATE * min((step + 1) / WARM_UP, 1, 1.5 * (1 - used)))
     return int(done)

@@ -37,12 +37,15 @@ class Case:
 def collect_cases(
     runner: Runner, drafters: Sequence[Drafter], trainable: TrainableHead, text: Text, seed: int
 ) -> Iterator[Case]:
-    """The runner runs nothing: it only holds the text's final states for the head."""
+    """The runner runs nothing: it only holds the text's states for the head."""
     ids, answers = text.ids.tolist(), (text.roles == ANSWER).tolist()
     places = [at for at in range(1, len(ids) - 1) if answers[at] and answers[at + 1]]
     if not places:
         return
     runner.model.kernels.fill(runner.finals, text.final.float().numpy())
+    for layer in trainable.head.from_middle:
+        states = text.exits.get(layer, torch.zeros_like(text.final))
+        runner.model.kernels.fill(runner.exits[layer], states.float().numpy())
     with torch.no_grad():
         states = text.final[places].float().to(trainable.device)
         logits: dict[int, Floats] = dict(

@@ -43,13 +43,13 @@ def draw_seed(rng: random.Random) -> PromptSeed:
     question, then = one("questions"), sometimes("follow_ups", 0.25)
     weighted = [
         (
-            1.0,
+            2.0,
             PromptSeed(f"Here is a {document}{start}", 400, 650, f"\n\n{task}", tuple(more_tasks)),
         ),
-        (1.0, PromptSeed(f"Summarize this {document}{start}", 300, 600, "", tuple(more_tasks))),
-        (1.5, PromptSeed(f"From a {document}{start}", 110, 260, f"\n\n{task}", (more_tasks[0],))),
+        (2.5, PromptSeed(f"Summarize this {document}{start}", 300, 600, "", tuple(more_tasks))),
+        (3.0, PromptSeed(f"From a {document}{start}", 110, 260, f"\n\n{task}", (more_tasks[0],))),
         (1.0, PromptSeed(f"{one('edits')} this {document}{start}", 40, 110)),
-        (5.0, PromptSeed(f"{one('translating').format(language, topic)} {foreign}", 14, 45)),
+        (16.0, PromptSeed(f"{one('translating').format(language, topic)} {foreign}", 14, 45)),
         (1.0, PromptSeed(f"How do you say this in {language}? {first}", 10, 40)),
         (1.0, PromptSeed(foreign, 8, 40)),
         (5.0, PromptSeed(question, 3, 20)),

@@ -1,47 +1,43 @@
-"""From a model's name to a saved pack. Run again after a stop, it goes on where it was."""
+"""From a model's name to a saved pack. Run again after a stop, it goes on where it was.
 
-import hashlib
+A token's states take thousands of bytes, so a large corpus is written and learnt in stages. Each
+starts from the last one's pack, leaves a better one, and drops its states.
+"""
+
 import math
-import random
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dssd.decoding.model_files import Location, ModelFiles, check_memory
-from dssd.decoding.workspaces import Workspaces
+from dssd.decoding.model_files import Location, check_memory
 from dssd.drafters.draft_model import check_tokenizers
 from dssd.errors import InputError, check_number
-from dssd.files import check_writable, home
+from dssd.files import check_writable, digest, home
 from dssd.kernels import choose_kernels, enough_gpu_memory
-from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
-from dssd.model.tokenizer import same_words, vocabulary_hash
+from dssd.model.tokenizer import same_words
 from dssd.model.transformer import Model
-from dssd.pack.finding import describe, mismatch, own_pack, shipped_packs, user_folder
-from dssd.pack.phrases import Phrases
-from dssd.pack.stored import Pack
+from dssd.pack.finding import own_pack, user_folder
+from dssd.pack.stored import MANIFEST, Pack
 from dssd.progress import Progress, silent
 from dssd.text.messages import with_system
 from dssd.text.prompt import PromptEncoder
 from dssd.text.prompt_file import Entry, read_prompts
 from dssd.training.budget import Budget
-from dssd.training.calibrate import calibrate
-from dssd.training.corpus import SHARD_TOKENS, Text, read_corpus, write_corpus
+from dssd.training.corpus import SHARD_TOKENS
 from dssd.training.corpus_sampler import Prompting
-from dssd.training.fit_head import fit
-from dssd.training.fit_scorer import Case, collect_cases, fit_scorer
-from dssd.training.trainable_head import TrainableHead
-from dssd.training.warm_start import copy_head, translate
+from dssd.training.fit_head import BATCH_TOKENS
+from dssd.training.stage import Stage, Start, stored_layers
 
-EXIT_LAYERS = (2, 4, 8)  # beside layer 0
 TOKENS, STEPS = 300_000, 1000  # without a time budget
 CORPUS_SHARE, HEAD_SHARE = 0.5, 0.36  # of a time budget. Loading and calibrating take the rest.
-HELD_OUT_TOKENS = 8000  # if that is between one text in 25 and one in 8
+STAGE_TOKENS, STAGE_MINUTES = 400_000, 55  # the most for one stage
+EPOCHS = 3  # over each stage's text, if that is more than STEPS in all
 
 
 @enough_gpu_memory("train a pack for this model")
@@ -62,7 +58,7 @@ def train(
     progress: Progress = silent,
 ) -> tuple[Pack, Path]:
     """Build a pack for a model. Returns it with its folder."""
-    writing, learning = _budgets(minutes, tokens, steps)
+    stages, writing, learning = _budgets(minutes, tokens, steps, staged=not keep_corpus)
     entries = read_prompts(prompts) if prompts is not None else []
     if system is not None and not entries:
         raise InputError("--system is for the prompts of --prompts, and none are given.")
@@ -74,56 +70,62 @@ def train(
     drafting = small.weight_bytes * 3 // 4 if small else 0  # int8, but for its embedding
     check_memory(checkpoint, checkpoint.weight_bytes + drafting, kernels.memory().free)
     source = Checkpoint(start_from, progress) if start_from is not None else None
-    source_pack = _starting_pack(checkpoint, source) if source else None
+    start = Start(_starting_pack(checkpoint, source), source) if source else None
 
     # Text that derives from a user's prompts never mixes with any other corpus.
     hashes = sorted({entry.hash for entry in entries})
     framing = [repr((system, chat_template_kwargs))] if system or chat_template_kwargs else []
-    work = home() / "training" / "-".join([checkpoint.fingerprint, *_digest(hashes + framing)])
+    name = "-".join([checkpoint.fingerprint, *[digest(*hashes, *framing)] * bool(hashes + framing)])
+    plan = digest(stages, writing, learning, source and source.fingerprint)
+    names = name, *(f"{name}-{plan}-{number}" for number in range(1, stages))
+    works = [home() / "training" / each for each in names]
     folder = Path(out).expanduser() if out is not None else user_folder(checkpoint)
     with _alone(checkpoint, folder):
+        # A later stage's folder holds the pack that it starts from.
+        first = max((n for n, work in enumerate(works) if (work / MANIFEST).is_file()), default=0)
+        if first:
+            start = Start(Pack.load(works[first]), checkpoint)
         check_writable(folder, 1000 * checkpoint.config.hidden_size)
-        check_writable(work, _corpus_bytes(checkpoint, min(writing.amount, SHARD_TOKENS)))
+        check_writable(works[first], _corpus_bytes(checkpoint, min(writing.amount, SHARD_TOKENS)))
         loaded = Model(checkpoint, kernels, progress)
-        layers = sorted({min(layer, loaded.depth // 2) for layer in EXIT_LAYERS} - {0})
-        write_corpus(loaded, layers, prompting, writing, work, progress)
-        texts = read_corpus(work)
-        size = sum(len(text.ids) for text in texts)
-        every = min(max(size // HELD_OUT_TOKENS, 8), 25)
-        held_out = texts[::every]
-        del texts[::every]
-
-        trainable = TrainableHead(checkpoint, texts, kernels.device)
-        if source and source_pack:
-            if source_pack.shape != trainable.shape:
-                raise InputError(
-                    f"The head of {source.name} has another width than this model's needs."
-                )
-            head = source_pack.head
-            if mismatch(source_pack, checkpoint):
-                head = translate(head, Model(source, kernels), trainable, texts[::-1], progress)
-            copy_head(trainable, head)
-            hashes = sorted({*hashes, *source_pack.user_prompts})
-        state = "-".join(_digest([str(size), str(learning), source.fingerprint if source else ""]))
-        done = fit(trainable, texts, learning, work / f"head-{state}.safetensors", progress)
-
-        recipe = {"corpus_tokens": size, "steps": done, "started_from": source and source.label}
         draft = Model(small, kernels, progress, quantized=True) if small else None
-        pack = assemble(loaded, draft, trainable, texts, held_out, progress)
-        pack = replace(
-            pack, recipe={**recipe, **pack.recipe}, user_prompts=tuple(hashes), private=bool(hashes)
-        )
-        pack.save(folder)
-        if not keep_corpus:
-            del texts, held_out  # Windows cannot delete files that are still mapped
-            shutil.rmtree(work)
+        stage = Stage(loaded, draft, prompting, writing, learning)
+        hashes = sorted({*hashes, *(start.pack.user_prompts if start else ())})
+        private = bool(hashes or (start and start.pack.private))
+        for number in range(first, stages):
+            pack = stage.run(start, works[number], _numbered(progress, number, stages))
+            recipe = {**pack.recipe, "started_from": source and source.label}
+            pack = replace(pack, recipe=recipe, user_prompts=tuple(hashes), private=private)
+            if number + 1 == stages or _holds_nothing_else(folder, start):
+                pack.save(folder)
+            if number + 1 < stages:
+                pack.save(works[number + 1])
+            for work in () if keep_corpus else filter(Path.exists, works[: number + 1]):
+                shutil.rmtree(work)
+            start = Start(pack, checkpoint)
     return pack, folder
+
+
+def _numbered(progress: Progress, number: int, stages: int) -> Progress:
+    ending = f" (stage {number + 1} of {stages})" * (stages > 1)
+    return lambda doing, done: progress(doing + ending, done)
+
+
+def _holds_nothing_else(folder: Path, start: Start | None) -> bool:
+    """An early stage's pack replaces only the one that it improves on."""
+    with suppress(InputError):
+        held = Pack.load(folder)
+        return start is not None and (held.recipe, held.exits) == (
+            start.pack.recipe,
+            start.pack.exits,
+        )
+    return not (folder / MANIFEST).exists()
 
 
 @contextmanager
 def _alone(checkpoint: Checkpoint, folder: Path) -> Iterator[None]:
     """Two runs for one model would share their work files, and two for one folder their pack."""
-    locks, target = home() / "locks", _digest([str(folder.resolve())])[0]
+    locks, target = home() / "locks", digest(folder.resolve())
     check_writable(locks)
     with ExitStack() as stack:
         for key, what in ((checkpoint.fingerprint, checkpoint.name), (target, folder)):
@@ -136,60 +138,32 @@ def _alone(checkpoint: Checkpoint, folder: Path) -> Iterator[None]:
 
 def _corpus_bytes(checkpoint: Checkpoint, tokens: float) -> int:
     """Two bytes for each value of a token's states."""
-    return int(tokens * 2 * checkpoint.config.hidden_size * (len(EXIT_LAYERS) + 1))
+    config = checkpoint.config
+    return int(tokens * 2 * config.hidden_size * (len(stored_layers(config.num_hidden_layers)) + 1))
 
 
-def assemble(
-    model: Model,
-    draft: Model | None,
-    trainable: TrainableHead,
-    texts: Sequence[Text],
-    held_out: Sequence[Text],
-    progress: Progress,
-) -> Pack:
-    """Round the head to int8, and calibrate it and the scorer on text that no drafter has seen."""
-    progress("Calibrating", 0)
-    trainable.head = trainable.head.map(Linear.quantized)
-    tapped = [text for text in held_out if set(text.exits) == set(trainable.head.from_exits)]
-    coverage, exits = calibrate(trainable, tapped)
-
-    relative = next(shipped_packs("tokenizer", vocabulary_hash(model.checkpoint.tokenizer)), None)
-    known = [*(relative.phrases.texts() if relative and relative.phrases else ())]
-    known += [text.phrase for text in texts]
-    unseen = {tuple(text.ids.tolist()) for text in held_out}
-    phrases = Phrases.of([each for each in known if tuple(each[0].tolist()) not in unseen] or known)
-    frequent, about = trainable.frequent.cpu(), describe(model.checkpoint)
-    pack = Pack(about, trainable.shape, trainable.head, frequent, coverage, exits, {}, phrases)
-
-    workspaces = Workspaces(model, pack, draft, max(len(text.ids) for text in held_out))
-    names = tuple(ModelFiles(model.checkpoint, pack, draft.checkpoint if draft else None).drafters)
-    cases: list[Case] = []
-    with workspaces.lease(names, exit_layer=0) as (runner, drafters):
-        for number, text in enumerate(random.Random(0).sample(held_out, len(held_out))):
-            progress("Calibrating", (1 + number) / (2 + len(held_out)))
-            cases += collect_cases(runner, drafters, trainable, text, seed=number)
-    scorer = fit_scorer(cases, names) if cases else None
-    progress("Calibrating", 1)
-    return replace(
-        pack,
-        phrases=Phrases.of(known + [text.phrase for text in held_out]),
-        scorer=scorer,
-        draft_model=draft.checkpoint.address if draft else None,
-        recipe={"held_out_tokens": sum(text.answer_tokens for text in tapped)},
-    )
-
-
-def _budgets(minutes: float | None, tokens: int | None, steps: int | None) -> tuple[Budget, Budget]:
+def _budgets(
+    minutes: float | None, tokens: int | None, steps: int | None, staged: bool
+) -> tuple[int, Budget, Budget]:
+    """The number of stages, and what each may spend on its corpus and on its head."""
+    needed = []
     if tokens is not None:
         check_number("tokens", tokens, int, least=2000)
+        needed.append(tokens / STAGE_TOKENS)
     if steps is not None:
         check_number("steps", steps, int, least=1)
+    if minutes is not None:
+        check_number("minutes", minutes, float, least=0.01)
+        needed.append(minutes / STAGE_MINUTES)
+    stages = math.ceil(min(needed, default=1)) if staged else 1
     if minutes is None:
-        return Budget(tokens or TOKENS), Budget(steps or STEPS)
-    check_number("minutes", minutes, float, least=0.01)
+        tokens = tokens or TOKENS
+        steps = steps or max(STEPS, EPOCHS * tokens // BATCH_TOKENS)
+    seconds = 60 * (minutes or math.inf) / stages
     return (
-        Budget(tokens or math.inf, 60 * minutes * CORPUS_SHARE),
-        Budget(steps or math.inf, 60 * minutes * HEAD_SHARE),
+        stages,
+        Budget((tokens or math.inf) / stages, seconds * CORPUS_SHARE),
+        Budget((steps or math.inf) / stages, seconds * HEAD_SHARE),
     )
 
 
@@ -211,7 +185,3 @@ def _starting_pack(checkpoint: Checkpoint, source: Checkpoint) -> Pack:
     if (pack := own_pack(source)) is None:
         raise InputError(f"Cannot start from {source.name}: it has no pack.")
     return pack
-
-
-def _digest(parts: Sequence[str]) -> list[str]:
-    return [hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]] if parts else []

@@ -1,6 +1,6 @@
 """The head while it learns: float32 weights, run through the differentiable reference kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from dssd.kernels.reference import ReferenceKernels, ReferenceOps
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.head import Head, HeadShape, estimate_final
 from dssd.model.transformer import Layer, read_embedding, read_output
+from dssd.pack.phrases import Phrase
 from dssd.training.corpus import Text
 from dssd.training.corpus_sampler import ANSWER, GIVEN
 
@@ -24,6 +25,13 @@ TEACHER_TEMPERATURE = 0.6  # a draft has to be the model's first choice, so lean
 STATE_LOSS = 8.0  # the weight of matching the final state, beside matching the logits
 AHEAD_WEIGHT = 0.6  # of the loss at each further depth of drafting
 DROPOUT = 0.1
+EXIT_LAYERS = (2, 4, 8)  # beside layer 0
+
+
+def head_layers(depth: int) -> tuple[list[int], list[int]]:
+    """For a model of this depth: the layers that a head may exit at, and the middle ones."""
+    exits = {min(layer, depth // 2) for layer in EXIT_LAYERS}
+    return sorted(exits - {0}), sorted({depth * quarter // 4 for quarter in (1, 2, 3)} - {0})
 
 
 class Batch:
@@ -36,15 +44,21 @@ class Batch:
         sequences = np.repeat(np.arange(len(texts)), lengths)
         self._layout = in_place(ids.numpy(), positions, sequences)
         self.ids = ids.to(device)
-        self.exits = {
-            layer: torch.cat([text.exits[layer] for text in texts]).to(device).float()
-            for layer in {exit_layer} - {0}
-        }
+        self._texts, self._device = texts, device
+        self.exits = self.states({exit_layer} - {0})
         self.final = torch.cat([text.final for text in texts]).to(device).float()
         # A row is asked for the next token, so it takes that token's role.
         roles = [F.pad(text.roles[1:], (0, 1), value=GIVEN) for text in texts]
         self.roles = torch.cat(roles).to(device)
         self.previous = torch.from_numpy(np.arange(len(ids)) - (positions > 0)).to(device)
+
+    def states(self, layers: Iterable[int]) -> dict[int, Tensor]:
+        """At those of these layers that the texts have. A kept corpus may have fewer."""
+        return {
+            layer: torch.cat([text.exits[layer] for text in self._texts]).to(self._device).float()
+            for layer in layers
+            if all(layer in text.exits for text in self._texts)
+        }
 
     def rows(self, depth: int) -> Tensor:
         """Which rows are run at this depth of drafting: all, or those far enough into an answer."""
@@ -65,7 +79,13 @@ class Batch:
 
 
 class TrainableHead:
-    def __init__(self, checkpoint: Checkpoint, texts: Sequence[Text], device: torch.device) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        texts: Sequence[Text],
+        device: torch.device,
+        earlier: Sequence[Phrase] = (),
+    ) -> None:
         self.device, self._kernels = device, ReferenceKernels(device)
         self.embedding = self._kernels.matrix(read_embedding(checkpoint))
         self._output = self._kernels.matrix(read_output(checkpoint))
@@ -73,13 +93,15 @@ class TrainableHead:
         heads = max(1, min(WIDTH, hidden) // 128) * 2
         self.shape = HeadShape(heads, heads // 2, head_dim=64, rope_theta=100_000.0)
 
-        written = torch.cat([text.ids[text.roles != GIVEN] for text in texts])
+        phrases = *earlier, *(text.phrase for text in texts)
+        written = np.concatenate([ids[roles != GIVEN].astype(np.int64) for ids, roles in phrases])
+        counts = torch.from_numpy(np.bincount(written, minlength=vocabulary)[:vocabulary])
         # Ties go to low ids, which in most vocabularies are the commoner tokens.
-        order = written.bincount(minlength=vocabulary).argsort(descending=True, stable=True)
+        order = counts.argsort(descending=True, stable=True)
         self.frequent = order[:FREQUENT].to(device)
-        self.head = self._new_head(texts[-64:])
+        self.head = self._new_head(texts[-64:], checkpoint.config.num_hidden_layers)
 
-    def _new_head(self, texts: Sequence[Text]) -> Head[Linear]:
+    def _new_head(self, texts: Sequence[Text], depth: int) -> Head[Linear]:
         generator, sample = torch.Generator().manual_seed(0), Batch(texts, 0, self.device)
         shape, hidden = self.shape, sample.final.shape[1]
         width, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
@@ -104,8 +126,11 @@ class TrainableHead:
         mean = sample.final.mean(dim=0)
         writer = replace(linear(hidden, width, 0.1, ones), scale=self._spread, bias=mean)
         tokens = self.embedding.weight[sample.ids].float()
-        exits = {at: reader(Batch(texts, at, self.device).exits[at], 0.05) for at in texts[0].exits}
-        return Head(reader(tokens), exits, reader(sample.final), layer, writer)
+        exits, middle = (
+            {at: reader(states, 0.05) for at, states in sample.states(layers).items()}
+            for layers in head_layers(depth)
+        )
+        return Head(reader(tokens), exits, reader(sample.final), layer, writer, middle)
 
     def estimates(self, batch: Batch, depths: int, dropout: float = 0) -> Iterator[Tensor]:
         """Final states [rows, hidden] as drafting estimates them: after a verified token, then
@@ -120,7 +145,9 @@ class TrainableHead:
             token, previous = ops.embed(self.embedding), finals[batch.previous[rows]]
             exits = {at: F.dropout(state[rows], dropout) for at, state in batch.exits.items()}
             token, previous = F.dropout(token, dropout), F.dropout(previous, dropout)
-            estimate = estimate_final(ops, self.head, cache, token, exits, previous)
+            verified = batch.states(() if depth else self.head.from_middle)
+            middle = {at: F.dropout(each[batch.previous], dropout) for at, each in verified.items()}
+            estimate = estimate_final(ops, self.head, cache, token, exits, previous, middle)
             yield (finals := torch.zeros_like(finals).index_put((rows,), estimate))
             # The backward pass needs the cache as this depth saw it.
             cache = replace(cache, keys=cache.keys.clone(), values=cache.values.clone())

@@ -4,7 +4,7 @@ Models with one tokenizer hold much the same facts in their states, up to a line
 model reads some of this one's text, and regression between their states refits the head's ends.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -44,7 +44,7 @@ def _regress(x: Tensor, y: Tensor) -> Tensor:
 
 @torch.no_grad()
 def copy_head(trainable: TrainableHead, head: Head[Linear]) -> None:
-    """Copy a head of the trainable's shapes. Exits that it lacks stay as they are."""
+    """Copy a head of the trainable's shapes. Readers of layers that it lacks stay as they are."""
     given = head.parts()
 
     def take(name: str) -> Linear:
@@ -56,7 +56,7 @@ def copy_head(trainable: TrainableHead, head: Head[Linear]) -> None:
         norm, bias = (x if x is None else x.to(trainable.device) for x in (other.norm, other.bias))
         return replace(own, norm=norm, bias=bias)
 
-    trainable.head = Head.from_parts(take, trainable.head.from_exits)
+    trainable.head = Head.from_parts(take, trainable.head.from_exits, trainable.head.from_middle)
 
 
 @torch.no_grad()
@@ -68,10 +68,11 @@ def translate(
     progress: Progress,
 ) -> Head[Linear]:
     """The head of `model`, reading and writing the states of the trainable's model."""
+    texts = [text for text in texts if set(text.exits) >= set(trainable.head.layers_read)]
     sizes = np.cumsum([len(text.ids) for text in texts])
     texts = texts[: int(np.searchsorted(sizes, PAIRED_TOKENS)) + 1]
-    layers = sorted(set(head.from_exits) & set(texts[0].exits))
-    runner = Runner(model, max(len(text.ids) for text in texts), layers)
+    own = trainable.head
+    runner = Runner(model, max(len(text.ids) for text in texts), head.layers_read)
     tables = [*runner.exits.values(), runner.finals]
     fetch = model.kernels.compile(lambda ops: [ops.load(table) for table in tables], runner.slots)
     read = []
@@ -80,14 +81,21 @@ def translate(
         for layout in chunks(text.ids.clamp_max(model.vocab - 1).tolist()):
             runner.read(layout)
             read.append(torch.from_numpy(np.stack(fetch(layout))))
-    *exits, finals = F.rms_norm(torch.cat(read, dim=1), (model.hidden,))
+    *tapped, finals = F.rms_norm(torch.cat(read, dim=1), (model.hidden,))
+    by_layer = dict(zip(runner.exits, tapped, strict=True))
 
     def reader(own: Linear, states: Tensor, other: Linear, theirs: Tensor) -> Linear:
         wanted = F.linear(_inputs(other, theirs), _weight(other))
         return replace(own, weight=_regress(_inputs(own, states), wanted))
 
-    own, final = trainable.head, torch.cat([text.final for text in texts]).float()
-    early = {at: torch.cat([text.exits[at] for text in texts]) for at in layers}
+    def readers(ours: Mapping[int, Linear], others: Mapping[int, Linear]) -> dict[int, Linear]:
+        """Layers pair up in their order, since the two models may differ in depth."""
+        return {
+            at: reader(ours[at], torch.cat([t.exits[at] for t in texts]), others[to], by_layer[to])
+            for at, to in zip(ours, others, strict=False)
+        }
+
+    final = torch.cat([text.final for text in texts]).float()
     tokens = torch.cat([torch.arange(model.vocab)[::2], *(text.ids for text in texts)])
     embeddings = (
         trainable.embedding.weight.cpu(),
@@ -101,11 +109,9 @@ def translate(
     progress("Adapting the other model's head", 1)
     return Head(
         reader(own.from_token, embedded[0], head.from_token, embedded[1]),
-        {
-            at: reader(own.from_exits[at], early[at], head.from_exits[at], theirs)
-            for at, theirs in zip(layers, exits, strict=True)
-        },
+        readers(own.from_exits, head.from_exits),
         reader(own.from_previous, final, head.from_previous, finals),
         head.layer,
         replace(head.to_final, weight=across @ _weight(head.to_final), scale=None, bias=bias),
+        readers(own.from_middle, head.from_middle),
     )

@@ -20,13 +20,13 @@ from dssd.training.trainable_head import Batch, TrainableHead
 @pytest.mark.parametrize("layer", [0, 1])
 def test_drafting_computes_what_unrolled_training_computes(engine, layer):
     ids, model, pack = list(range(100, 230)), engine.model, engine.pack
-    runner = Runner(model, 256, [1])
+    runner = Runner(model, 256, [1, 2])
+    assert list(pack.head.from_middle) == [1, 2]
     for layout in chunks(ids):
         runner.read(layout)
-    early, final = (
-        F.rms_norm(torch.tensor(t[:130]), (60,)) for t in (runner.exits[1], runner.finals)
-    )
-    texts = [Text(torch.tensor(ids), torch.full((130,), ANSWER), {1: early}, final)]
+    tables = *runner.exits.values(), runner.finals
+    early, middle, final = (F.rms_norm(torch.tensor(t[:130]), (60,)) for t in tables)
+    texts = [Text(torch.tensor(ids), torch.full((130,), ANSWER), {1: early, 2: middle}, final)]
     trainable = TrainableHead(model.checkpoint, texts, torch.device("cpu"))
     trainable.head, fit = pack.head, pack.exits[layer]
     estimates = trainable.estimates(Batch(texts, layer, trainable.device), 3)

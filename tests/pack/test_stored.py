@@ -34,7 +34,7 @@ def test_a_damaged_newer_or_missing_pack_names_the_cause(copy, kind):
     next(copy.glob(f"{kind}-*")).write_bytes(b"cut")
     with pytest.raises(InputError, match=f"{kind} file is damaged"):
         Pack.load(copy)
-    (copy / "pack.json").write_text(json.dumps({"format": 3}))
+    (copy / "pack.json").write_text(json.dumps({"format": 4}))
     with pytest.raises(InputError, match="newer"):
         Pack.load(copy)
     with pytest.raises(InputError, match=r"pack\.json"):

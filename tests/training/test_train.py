@@ -1,8 +1,10 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +14,8 @@ from dssd.model.checkpoint import Checkpoint
 from dssd.pack.finding import user_folder
 from dssd.pack.stored import Pack
 from dssd.training import budget, corpus
+from dssd.training import train as training
+from dssd.training.stage import richest_in_answers
 from dssd.training.train import train
 from tests.tiny import in_transformers, save_model
 
@@ -72,6 +76,50 @@ def test_resumed_training_gives_the_same_head_and_the_model_finds_it(folder, tmp
     assert not list(home().glob("training/*"))
 
 
+def test_each_stage_leaves_a_pack_drops_its_states_and_is_not_run_again(folder, monkeypatch):
+    monkeypatch.setattr(training, "STAGE_TOKENS", 2000)
+    size, reports = {"tokens": 6000, "steps": 6, "device": "cpu"}, []
+    with pytest.raises(KeyboardInterrupt):
+        train(folder, progress=interrupt(lambda stage, _: "stage 3 of 3" in stage), **size)
+    early = Engine.load(folder).pack
+    assert early.recipe["steps"] == 4
+    assert len(list(home().glob("training/*"))) == 1
+    assert not list(home().glob("training/*/shard-*"))
+
+    pack, _ = train(folder, progress=lambda stage, _: reports.append(stage), **size)
+    assert {stage[-7:] for stage in reports if "(" in stage} == {"3 of 3)"}
+    assert pack.recipe["steps"] == 6
+    before, after = ({ids.tobytes() for ids, _ in each.phrases.texts()} for each in (early, pack))
+    assert before < after
+    assert len(pack.phrases.ids) > 0.9 * pack.recipe["corpus_tokens"] >= 5400  # so none came twice
+    assert not list(home().glob("training/*"))
+
+
+def test_an_early_stage_does_not_replace_another_pack(folder, pack, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "STAGE_TOKENS", 2000)
+    shutil.copytree(pack, out := tmp_path / "out")
+    stop = interrupt(lambda stage, _: "stage 2" in stage)
+    with pytest.raises(KeyboardInterrupt):
+        train(folder, tokens=4000, steps=2, out=out, progress=stop)
+    assert Pack.load(out).recipe == Pack.load(pack).recipe
+
+
+def test_phrases_beyond_the_limit_keep_the_texts_that_are_richest_in_answers():
+    roles = [0, 1, 1, 2], [0, 2, 2, 2], [0, 1, 2, 2]
+    texts = [(np.full(4, number), np.array(each)) for number, each in enumerate(roles)]
+    assert [ids[0] for ids, _ in richest_in_answers(texts * 2, 9)] == [1, 2]
+
+
+def test_a_kept_corpus_with_fewer_layers_is_trained_on_and_extended(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("dssd.training.stage.stored_layers", lambda depth: [1])
+        before, _ = train(folder, tokens=3000, steps=1, keep_corpus=True)
+    after, _ = train(folder, tokens=14_000, steps=4)
+    assert list(before.head.from_middle) == [1]
+    assert after.recipe["corpus_tokens"] > before.recipe["corpus_tokens"]
+    assert Engine.load(folder).generate("the cat", max_new_tokens=9, compare=True).identical
+
+
 def test_an_unwritable_destination_is_refused_before_any_work(folder, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="Cannot write"):
@@ -117,7 +165,8 @@ def test_a_users_prompts_mark_their_pack_and_reach_no_other(folder, tmp_path):
 
 
 def test_a_head_starts_from_another_models(folder, pack, tmp_path):
-    shutil.copytree(pack, user_folder(Checkpoint(folder)))
+    # With no record of its corpus, the same texts are written and held out again.
+    replace(Pack.load(pack), recipe={}).save(user_folder(Checkpoint(folder)))
     before = Pack.load(pack).exits[0].top_4
     size = {"tokens": 20_000, "steps": 1, "out": tmp_path / "out", "start_from": folder}
     assert train(folder, **size)[0].exits[0].top_4 == pytest.approx(before, abs=0.03)
