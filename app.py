@@ -24,6 +24,7 @@ from render import calls
 from render.feed import ModelFeed, RunFeed
 from render.markup import fill
 from render.sources import DRAFTERS
+from render.views import opening_html
 
 EXIT_LAYERS = ("auto", "0", "2", "4", "8")
 STATIC = Path(static.__file__).parent
@@ -127,31 +128,38 @@ class Events:
 
 
 def _conversation(history: Any, system: str, text: str) -> Prompt:
-    """A system prompt in the box replaces the one that the earlier turns had."""
-    earlier = history if isinstance(history, list) else []
-    if system.strip():
-        turns = (m for m in earlier if not (isinstance(m, dict) and m.get("role") == "system"))
-        earlier = [{"role": "system", "content": system}, *turns]
+    """The system prompt is the box's, whatever the earlier turns had."""
+    turns = history if isinstance(history, list) else []
+    earlier = [{"role": "system", "content": system}] if system.strip() else []
+    earlier += (m for m in turns if not (isinstance(m, dict) and m.get("role") == "system"))
     return [*earlier, {"role": "user", "content": text}] if earlier and text.strip() else text
 
 
-def _view(html: str, connect: str | None = None, **options: Any) -> gr.HTML:
+def _view(html: str, connect: str | None = None, on_load: str = "", **options: Any) -> gr.HTML:
     """A constant template. What changes arrives as a feed, and is never evaluated."""
-    script = connect and IMPORT_PAGE + FOLLOW_FEED.format(connect=connect)
+    then = FOLLOW_FEED.format(connect=connect) if connect else on_load
+    script = IMPORT_PAGE + then if then else None
     return gr.HTML(html_template=html, js_on_load=script, apply_default_css=False, **options)
 
 
 def _context() -> list[gr.Textbox]:
     box: dict[str, Any] = {"lines": 3, "max_lines": 6, "autoscroll": False}
-    about = "Text that the answer should resemble. It changes only the speed."
+    about = "Text that the answer will resemble, to draft from. It changes only the speed."
+    example = "For example, the code that you are asking it to edit"
     with gr.Accordion("System prompt and prediction", open=False):
         return [
             gr.Textbox(label="System prompt", elem_id="system", **box),
-            gr.Textbox(label="Predicted output", info=about, elem_id="prediction", **box),
+            gr.Textbox(
+                label="Predicted output",
+                info=about,
+                placeholder=example,
+                elem_id="prediction",
+                **box,
+            ),
         ]
 
 
-def _settings(exit_layer: gr.Radio, custom_drafters: Iterable[str]) -> list[Any]:
+def _settings(custom_drafters: Iterable[str]) -> list[Any]:
     drafters = DRAFTERS | {name: name for name in custom_drafters}
     with gr.Accordion("Settings", open=False):
         return [
@@ -162,9 +170,15 @@ def _settings(exit_layer: gr.Radio, custom_drafters: Iterable[str]) -> list[Any]
                 [(label, name) for name, label in drafters.items()],
                 value=list(drafters),
                 label="Drafters",
-                info="Any that the model lacks are left out.",
+                elem_id="drafters",
             ),
-            exit_layer.render(),
+            gr.Radio(
+                EXIT_LAYERS,
+                value="auto",
+                label="Exit layer",
+                info="Layers that run before the head drafts. Auto picks the fastest.",
+                elem_id="exit-layer",
+            ),
             gr.Radio(
                 POLICIES,
                 value=POLICIES[0],
@@ -202,7 +216,7 @@ def _keep_in_browser(page: gr.Blocks, fields: list[Any]) -> None:
 def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[str]) -> gr.Blocks:
     examples = static.examples()
     with gr.Blocks(title="DSSD: speculative decoding", analytics_enabled=False) as page:
-        _view(fill("page", "intro"))
+        _view("${value}", value=opening_html(), on_load=".then((page) => page.opening(element))")
         with gr.Row():
             with gr.Column(scale=1, min_width=320):
                 prompt = gr.Textbox(
@@ -219,20 +233,9 @@ def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[
                     )
                     follow_up = gr.Button("Follow up", min_width=104, elem_id="follow-up")
                     stop = gr.Button("Stop", scale=0, min_width=70, elem_id="stop")
-                exit_layer = gr.Radio(
-                    EXIT_LAYERS,
-                    value="auto",
-                    label="Exit layer",
-                    info="Layers that run before the head drafts. Auto picks the fastest.",
-                    elem_id="exit-layer",
-                    render=False,
-                )
                 picker = gr.Examples(
-                    [
-                        [each["prompt"], each.get("exit_layer", "auto")]
-                        for each in examples.values()
-                    ],
-                    [prompt, exit_layer],
+                    [each["prompt"] for each in examples.values()],
+                    prompt,
                     example_labels=list(examples),
                     cache_examples=False,
                     elem_id="examples",
@@ -246,10 +249,11 @@ def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[
                     prompt,
                     model,
                     *_context(),
-                    *_settings(exit_layer, custom_drafters),
+                    *_settings(custom_drafters),
                 ]
+                _view(fill("opening", "own_model"))
             with gr.Column(scale=3, min_width=320):
-                _view(fill("page", "results", list(examples)))
+                _view(fill("page", "results", list(examples), True))
                 # Gradio renders a template again for each new value, so the feed has an empty one.
                 results = _view(
                     "<i></i>",

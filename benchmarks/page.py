@@ -19,7 +19,7 @@ from tests.browser import ask, chromium, demo, finish, open_settings, set_length
 
 REPEATS, NEW_TOKENS, RUNS = 5, 128, 200
 SCRUB = """async () => {
-    const [scrub, times] = [document.querySelector(".scrub"), []];
+    const [scrub, times] = [document.querySelector(".results .scrub"), []];
     scrub.scrollIntoView();
     for (let step = 0; step < 200; step++) {
         const start = performance.now();
@@ -46,8 +46,8 @@ SELECT = """async (runs) => {
     return times.sort((a, b) => a - b)[10];
 }"""
 PLAY = """() => new Promise((done) => {
-    const [lanes, ends] = [[...document.querySelectorAll(".lane")], []];
-    document.querySelector(".play").click();
+    const [lanes, ends] = [[...document.querySelectorAll(".results .lane")], []];
+    document.querySelector(".results .play").click();
     const start = performance.now();
     const look = () => {
         lanes.forEach((lane, at) => {
@@ -113,7 +113,9 @@ def main() -> None:
         model = defaults.models()[0]
         with demo(model) as address:
             page = open_settings(browser, address)
-            timelines: Any = json.loads(page.get_attribute(".replay-data", "data-replay") or "")
+            timelines: Any = json.loads(
+                page.get_attribute(".results .replay-data", "data-replay") or ""
+            )
             for (name, line), played in zip(timelines.items(), page.evaluate(PLAY), strict=True):
                 print(f"The {name} lane: measured {line[-1][0]:.3f} s, played {played:.3f} s")
             page.get_by_label("Compare with plain decoding").uncheck()

@@ -2,20 +2,19 @@
 
 import base64
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import static
 from dssd.errors import InputError
 from dssd.records.saved import from_json
-from render.views import run_html, view
+from render.views import recorded_view, run_html, view
 
 Answer = dict[str, Any]
 
 
 def recorded(number: Any) -> Answer:
     known = isinstance(number, int) and number in range(len(static.examples()))
-    return _recorded(number) if known else {"error": "There is no such recorded run."}
+    return recorded_view(number) if known else {"error": "There is no such recorded run."}
 
 
 def open_saved(in_base64: Any) -> Answer:
@@ -28,12 +27,6 @@ def open_kept(saved: Any) -> Answer:
 
 def export(saved: Any) -> Answer:
     return _or_error(lambda: {"html": run_html(from_json(str(saved).encode()))})
-
-
-@cache
-def _recorded(number: int) -> Answer:
-    file = list(static.examples().values())[number]["recording"]
-    return view(from_json(static.read(file).encode()), recorded=True)
 
 
 def _or_error(work: Callable[[], Answer]) -> Answer:

@@ -11,7 +11,8 @@ from dssd.records.parts import Piece
 from dssd.records.saved import MAX_BYTES
 from render import charts, figures
 from render.findings import findings
-from render.sources import SOURCES, describe
+from render.sources import DRAFTERS, SOURCES, describe
+from render.tour import lesson
 
 _templates = Environment(
     loader=PackageLoader("render"),
@@ -22,12 +23,13 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _HELPERS: tuple[Callable[..., Any], ...] = (
-    *(describe, findings, charts.axis, charts.blocks, charts.chosen_sizes),
+    *(describe, findings, lesson, charts.axis, charts.blocks, charts.chosen_sizes),
     *(figures.readable, figures.raw, figures.ratio, figures.work_by_source),
     *(figures.acceptance_by_depth, figures.tokens_per_round),
 )
 _templates.globals.update({helper.__name__: helper for helper in _HELPERS})
 _templates.globals.update(TERMS=figures.TERMS, UNKNOWN=figures.UNKNOWN, MAX_BYTES=MAX_BYTES)
+_templates.globals.update(DRAFTERS=DRAFTERS)
 _templates.filters["visible"] = lambda each: each if each.isprintable() else f"U+{ord(each):04X}"
 
 
@@ -59,5 +61,5 @@ def replay_html(timelines: Mapping[str, Timeline]) -> str:
 
 
 def player_html(generation: Generation) -> str:
-    """The side-by-side replay of a compared run."""
+    """The replay of a run, beside its plain run if it has one."""
     return fill("replay", "player", generation) + replay_html(generation.timelines)

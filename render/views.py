@@ -1,13 +1,15 @@
 """A finished run as the viewer takes it, and the file that holds a viewer."""
 
 import base64
+import json
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
 import static
 from dssd.records.generation import Generation
 from dssd.records.parts import Inputs
-from dssd.records.saved import to_json
+from dssd.records.saved import from_json, to_json
 from render.markup import fill, legend_html, player_html, stats_html
 
 LABEL = 50  # characters
@@ -18,10 +20,32 @@ def label(inputs: Inputs) -> str:
     return words if len(words) <= LABEL else f"{words[: LABEL - 1]}…"
 
 
+def _settings(run: Generation) -> dict[str, str]:
+    """What may tell two runs of one prompt apart, each as the run's name would put it."""
+    given, drafters = dict(run.inputs.settings), [s for s in run.possible_sources if s != "star"]
+    system = dict(run.inputs.messages).get("system", "")
+    return {
+        "model": (run.setup.model or "").rpartition("/")[2],
+        "length": f"length {given.get('max_new_tokens')}",
+        "temperature": f"temperature {given.get('temperature')}",
+        "seed": "" if run.seed is None else f"seed {run.seed}",
+        "drafters": "+".join(name for name in drafters if name != "model") or "no drafters",
+        "exit": "" if run.exit_layer is None else f"exit {run.exit_layer}",
+        "system": f"system “{system[:LABEL]}”" if system else "no system prompt",
+        "prediction": "predicted" if run.inputs.prediction else "no prediction",
+        "compared": "" if run.ar else "not compared",
+    }
+
+
 def record(run: Generation) -> dict[str, Any]:
     """What the browser keeps of a run: the saved run, and its line in the list of runs."""
     brief = fill("compare", "brief", run)
-    return {"label": label(run.inputs), "brief": brief, "saved": to_json(run)}
+    return {
+        "label": label(run.inputs),
+        "brief": brief,
+        "settings": _settings(run),
+        "saved": to_json(run),
+    }
 
 
 def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
@@ -36,7 +60,8 @@ def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
         "stats": stats_html(run),
         "details": fill("details", "details", run),
         "analysis": fill("analysis", "analysis", run) if run.ar else "",
-        "race": player_html(run) if run.ar else "",
+        "race": player_html(run) if run.rounds[1:] or run.ar else "",
+        "tour": fill("tour", "tour", run),
     }
     firsts = accumulate((len(round_.ids) for round_ in run.rounds), initial=0)
     derived = [
@@ -47,11 +72,36 @@ def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
 
 
 def run_html(run: Generation) -> str:
-    """One file with the replay and the inspector, which needs no network."""
+    """One file with the replay, the inspector and the tour, which needs no network."""
+    return fill("files", "run", view(run, recorded=True), _modules(), static.styles())
+
+
+@cache
+def recorded_view(number: int) -> dict[str, Any]:
+    return view(_recording(number), recorded=True)
+
+
+def _recording(number: int) -> Generation:
+    return from_json(static.read(list(static.examples().values())[number]["recording"]).encode())
+
+
+def opening_html() -> str:
+    """The first screen: the first example's race, beside the benchmark's typical speedup."""
+    run, typical = _recording(0), json.loads(static.read("typical.json"))
+    return fill("opening", "opening", run, json.dumps(run.timelines), typical)
+
+
+def site_html() -> str:
+    """The page without its form, as one file: the first screen, and a viewer of the recordings."""
+    views = {name: recorded_view(number) for number, name in enumerate(static.examples())}
+    return fill("files", "site", opening_html(), views, _modules(), static.styles())
+
+
+def _modules() -> dict[str, str]:
     modules = {}
     for name in static.names(".js"):  # a data address has no neighbours, so they get plain names
         source = static.read(name).replace('from "./', 'from "dssd/')
         modules[f"dssd/{name}"] = (
             f"data:text/javascript;base64,{base64.b64encode(source.encode()).decode()}"
         )
-    return fill("files", "run", view(run, recorded=True), modules, static.styles())
+    return modules

@@ -18,6 +18,27 @@ function conditions(run) {
   return { prompt: JSON.stringify(inputs.messages), model: setup.model, device: setup.device };
 }
 
+/** Add the baseline's findings beside the run's, and the rows of Details that only it has. */
+function addBaseline(root, slots) {
+  const theirs = document.createElement("template");
+  theirs.innerHTML = slots.details + slots.analysis;
+  const twin = (parent, name, { dataset }) =>
+    [...parent.querySelectorAll(`[data-${name}]`)].find((each) => each.dataset[name] === dataset[name]);
+  for (const row of theirs.content.querySelectorAll("tr[data-row]")) {
+    const table = twin(root, "rows", row.closest("table"));
+    if (twin(table, "row", row)) continue;
+    row.classList.add("from-baseline");
+    table.tBodies[0].insertBefore(row, table.querySelector(".total"));
+  }
+  const findings = root.querySelector(".findings");
+  for (const section of findings ? theirs.content.querySelectorAll(".findings section") : []) {
+    const own = twin(findings, "row", section);
+    for (const part of [section, section.lastElementChild]) part.classList.add("from-baseline");
+    if (own) own.append(section.lastElementChild);
+    else findings.append(section);
+  }
+}
+
 export class Comparison {
   constructor(viewer) {
     this.viewer = viewer;
@@ -28,7 +49,7 @@ export class Comparison {
     menu.addEventListener("beforetoggle", () => {
       const { bottom, left } = viewer.find(".view").getBoundingClientRect();
       menu.style.top = `${scrollY + bottom + 6}px`;
-      menu.style.left = `${Math.min(left, innerWidth - 190)}px`;
+      menu.style.left = `min(${left}px, 100vw - 200px)`;
     });
   }
 
@@ -55,26 +76,26 @@ export class Comparison {
     const { root, current } = viewer;
     const raw = viewer.find(".raw-units").checked;
     const terms = viewer.find("[name=dssd-terms]:checked").value;
+    const compared = baseline && current.saved && baseline.run !== current;
+    for (const old of root.querySelectorAll(".change, .from-baseline")) old.remove();
+    if (compared) addBaseline(root, baseline.run.slots);
     for (const term of root.querySelectorAll(".term")) {
       term.dataset.ours ??= term.textContent;
       term.textContent = term.dataset[terms];
     }
-    for (const old of root.querySelectorAll(".change")) old.remove();
-    const compared = baseline && current.saved && baseline.run !== current;
     for (const figure of root.querySelectorAll(".figure")) {
       const { dataset } = figure;
       dataset.readable ??= figure.textContent;
       figure.textContent = raw ? dataset.raw : dataset.readable;
-      if (compared && baseline.values.has(dataset.key) && figure.closest("[data-slot]")) {
-        const note = document.createElement("span");
-        note.className = "change";
-        note.textContent = change(
-          Number(dataset.value),
-          baseline.values.get(dataset.key),
-          dataset.unit,
-        );
-        figure.after(note);
-      }
+      if (!compared || !figure.closest("[data-slot]")) continue;
+      if (figure.closest(".from-baseline")) continue;
+      // A row that the baseline lacks had nothing to count.
+      const before = baseline.values.get(dataset.key) ?? (figure.closest("tr") ? 0 : null);
+      if (before === null) continue;
+      const note = document.createElement("span");
+      note.className = "change";
+      note.textContent = change(Number(dataset.value), before, dataset.unit);
+      figure.after(note);
     }
     const now = compared ? conditions(current) : {};
     const different = Object.keys(now).filter((name) => now[name] !== baseline.conditions[name]);

@@ -1,7 +1,7 @@
 // Save, Export and Open. The server only converts: it keeps nothing.
 
 function download(text, type, run, suffix) {
-  const words = run.label.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
+  const words = run.label.toLowerCase().match(/[\p{L}\p{M}\p{N}]+/gu) ?? [];
   const link = document.createElement("a");
   link.download = `${["dssd", ...words.slice(0, 5)].join("-")}.${suffix}`;
   link.href = URL.createObjectURL(new Blob([text], { type }));
@@ -33,10 +33,8 @@ export function connectFiles(viewer) {
     } else {
       // As bytes, so that the server reads the file exactly as Python does.
       const reader = new FileReader();
-      await new Promise((done) => {
-        reader.onloadend = done;
-        reader.readAsDataURL(file);
-      });
+      reader.readAsDataURL(file);
+      await viewer.busy(new Promise((done) => (reader.onloadend = done)));
       const view = await viewer.call("open_saved", reader.result?.split(",")[1] ?? "");
       if (view) viewer.open(view);
     }

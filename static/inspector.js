@@ -1,6 +1,7 @@
 // Opens one round: its tree, the head's candidates, and where a copied token came from.
 
 import { recordOf } from "./record.js";
+import { charactersOf, joinTokens } from "./text.js";
 
 const AROUND = 14; // tokens on each side of a match
 const percent = (probability) => (probability < 0.005 ? "<1%" : `${Math.round(100 * probability)}%`);
@@ -24,15 +25,17 @@ export class Inspector {
     });
     viewer.root.addEventListener("click", ({ target }) => {
       const token = target.closest(".dssd-text .tok, [data-lane=dssd] .tok, .node[data-at]");
-      if (token && this.run.saved)
-        this.open(Number(token.dataset.at), { reveal: token.closest(".lane") });
+      if (token && this.run.saved) this.open(Number(token.dataset.at));
     });
     viewer.root.addEventListener("keydown", (event) => {
       const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
       if (!by || event.shiftKey || event.altKey || !this.run?.saved) return;
-      if (!event.target.closest(".dssd-text, .inspector")) return;
+      if (!event.target.closest(".dssd-text, .inspector, .lanes, .timeline")) return;
       event.preventDefault();
       this.step(by);
+      if (event.target.closest(".replay")) {
+        viewer.replay.stopAt(recordOf(this.run).rounds[this.number].end);
+      }
     });
     viewer.root.addEventListener(
       "toggle",
@@ -73,17 +76,24 @@ export class Inspector {
 
   step(by) {
     const last = recordOf(this.run).rounds.length - 1;
-    const lost = this.find(".tree").contains(document.activeElement); // its nodes are replaced
     this.openRound(Math.max(0, Math.min(last, (this.number ?? 0) + by)));
-    if (lost) this.find(".tree").focus();
   }
 
-  openRound(number, options) {
-    this.open(recordOf(this.run).rounds[number].first, options);
+  openRound(number) {
+    this.open(recordOf(this.run).rounds[number].first);
   }
 
-  /** Open the round of the answer's token `at`. */
-  open(at, { reveal } = {}) {
+  /** Open the round of the answer's token `at`. What has the focus keeps it, and stays in place. */
+  open(at) {
+    const tree = this.find(".tree");
+    const focused = tree.contains(document.activeElement) ? tree : document.activeElement;
+    const top = focused.getBoundingClientRect().top;
+    this.fill(at);
+    if (focused === tree) tree.focus({ preventScroll: true }); // its nodes have been replaced
+    scrollBy(0, focused.getBoundingClientRect().top - top);
+  }
+
+  fill(at) {
     const record = recordOf(this.run);
     this.number = record.rounds.findLastIndex(({ first }) => first <= at);
     const round = record.rounds[this.number];
@@ -106,7 +116,6 @@ export class Inspector {
     this.drawTree(record, round, at);
     this.listCandidates(round, at - round.first);
     this.showOrigin(record, round, at);
-    if (reveal) this.panel.scrollIntoView({ block: "nearest" });
   }
 
   drawTree(record, round, at) {
@@ -116,15 +125,18 @@ export class Inspector {
       "last token",
     );
     const rows = [root];
+    const texts = record.tokens.map(([, text]) => text);
     let [tip, depth] = [root, 0];
     const accept = (item) => {
       item.classList.add("accepted");
+      const whole = charactersOf(texts, round.first + depth);
+      if (whole) item.querySelector("small").append(` · part of ${whole}`);
       item.firstElementChild.dataset.at = round.first + depth;
       item.firstElementChild.setAttribute("aria-pressed", round.first + depth++ === at);
       tip.lastElementChild.prepend(item);
       tip = item;
     };
-    root.firstElementChild.disabled = true;
+    root.firstElementChild.ariaDisabled = true; // not `disabled`, so that Tab still reaches it
     for (const [id, text, source, probability, parent] of round.tree) {
       const item = this.make("node", text, `${source} ${percent(probability)}`);
       item.firstElementChild.className += ` fill-${source.replace(/\W/g, "_")}`;
@@ -133,7 +145,7 @@ export class Inspector {
         accept(item);
       } else {
         item.classList.add("rejected");
-        item.firstElementChild.disabled = true;
+        item.firstElementChild.ariaDisabled = true;
         rows[parent].lastElementChild.append(item);
       }
     }
@@ -185,14 +197,10 @@ export class Inspector {
     const { tokens: prompt, prediction } = record.inputs;
     const tokens = [...prompt, ...(part === "prediction" ? prediction : record.tokens.slice(0, at))];
     const place = within + (part === "prompt" ? 0 : prompt.length);
-    const text = (from, to) =>
-      tokens
-        .slice(Math.max(0, from), to)
-        .map((token) => token[1])
-        .join("");
+    const text = (from, to) => joinTokens(tokens.slice(Math.max(0, from), to).map(([, each]) => each));
     const [match, copied] = [document.createElement("u"), document.createElement("mark")];
     match.textContent = text(place - matched, place);
-    copied.textContent = text(place, place + 1).replace(/\n/g, "↵");
+    copied.textContent = tokens[place][1].replace(/\n/g, "↵");
     const before = text(place - matched - AROUND, place - matched);
     this.find(".origin").replaceChildren(
       `…${before}`,
@@ -205,8 +213,12 @@ export class Inspector {
 
   listPrompt(list) {
     if (list.childElementCount) return;
-    for (const [id, text, piece, kind, score] of recordOf(this.run).inputs.tokens) {
-      const item = this.make("piece", piece, score === null ? id : `${id} · ${score.toFixed(2)}`);
+    const { tokens } = recordOf(this.run).inputs;
+    const texts = tokens.map(([, text]) => text);
+    for (const [at, [id, text, piece, kind, score]] of tokens.entries()) {
+      const whole = charactersOf(texts, at);
+      const facts = [id, score?.toFixed(2), whole && `part of ${whole}`].filter((x) => x || x === 0);
+      const item = this.make("piece", whole ? text : piece, facts.join(" · "));
       item.classList.add(kind === "text" ? "ordinary" : kind);
       item.title = `${visible(text)} (${kind})`;
       list.append(item);

@@ -13,6 +13,7 @@ export class Live {
   /** `follows` says that the request continues the conversation on show. */
   begin(follows) {
     this.follows = follows ? this.viewer.current : null;
+    document.dispatchEvent(new Event("dssd-request"));
     this.abandon();
     this.run = { label: "Latest request", slots: {}, elements: {}, running: true };
     this.viewer.runs.add(this.run);

@@ -2,13 +2,18 @@
 
 import { follow } from "./feed.js";
 import { Live } from "./live.js";
+import { playOpening } from "./opening.js";
 import { readForm, writeForm } from "./storage.js";
 import { Viewer } from "./viewer.js";
+
+export const opening = (element) => playOpening(element.querySelector(".opening"));
 
 export function modelLine(element) {
   return follow({
     set(slot, html) {
       element.querySelector(`[data-slot="${slot}"]`).innerHTML = html;
+      // The style sheet then hides those drafters from the form.
+      document.body.dataset.lacks = element.querySelector("[data-lacks]")?.dataset.lacks ?? "";
     },
   });
 }

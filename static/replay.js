@@ -58,28 +58,35 @@ class Drafts {
   }
 }
 
-export function startReplay(player, timelines, { rounds }, openRound) {
+/** `data` holds the timelines. A player with a timeline also needs the run's rounds. */
+export function startReplay(player, data, rounds, openRound) {
   const [play, scrub, pace, clock] = [".play", ".scrub", ".pace", ".clock"].map((selector) =>
     player.querySelector(selector),
   );
+  const timelines = JSON.parse(data.dataset.replay);
   const lanes = [...player.querySelectorAll(".lane")].map(
     (lane) => new Lane(lane, timelines[lane.dataset.lane]),
   );
   const end = Math.max(...lanes.map((lane) => lane.end));
-  lanes[0].drafts = new Drafts(lanes[0], rounds);
+  if (rounds) lanes[0].drafts = new Drafts(lanes[0], rounds);
   const [timeline, strips, playhead] = [".timeline", ".strips", ".playhead"].map((selector) =>
     player.querySelector(selector),
   );
+  const speed = () => Number(pace?.value ?? 1);
   let now = end;
   let frame = null;
 
-  function seek(time, follow = true) {
-    now = Math.min(time, end);
-    const x = (end ? now / end : 1) * strips.offsetWidth;
+  function movePlayhead(share, follow) {
+    const x = share * strips.offsetWidth;
     const hidden = x < timeline.scrollLeft || x > timeline.scrollLeft + timeline.clientWidth;
     if (hidden && follow) timeline.scrollLeft = x - timeline.clientWidth / 4;
     playhead.style.transform = `translateX(${x}px)`;
-    for (const lane of lanes) lane.show(now, pace.value < 1);
+  }
+
+  function seek(time, follow = true) {
+    now = Math.min(time, end);
+    if (timeline) movePlayhead(end ? now / end : 1, follow);
+    for (const lane of lanes) lane.show(now, speed() < 1);
     scrub.value = end ? (now / end) * scrub.max : scrub.max;
     clock.textContent = seconds(now);
     scrub.setAttribute("aria-valuetext", clock.textContent);
@@ -91,32 +98,37 @@ export function startReplay(player, timelines, { rounds }, openRound) {
     play.textContent = "Play";
   }
 
-  function advance(since) {
+  function advance(since, ended) {
     frame = requestAnimationFrame(() => {
       const time = performance.now();
-      seek(now + ((time - since) / 1000) * pace.value);
-      if (now < end && player.isConnected) advance(time);
-      else pause();
+      seek(now + ((time - since) / 1000) * speed());
+      if (now < end && player.isConnected) return advance(time, ended);
+      pause();
+      ended?.();
     });
   }
 
-  play.addEventListener("click", () => {
-    if (frame !== null) return pause();
+  function start(ended) {
     if (now >= end) seek(0);
     play.textContent = "Pause";
-    advance(performance.now() - HALF_FRAME);
-  });
-  scrub.addEventListener("input", () => {
+    advance(performance.now() - HALF_FRAME, ended);
+  }
+
+  function stopAt(time) {
     pause();
-    seek((scrub.value / scrub.max) * end);
-  });
-  pace.addEventListener("change", () => seek(now));
-  strips.addEventListener("click", ({ clientX }) => {
+    seek(time);
+  }
+
+  play.addEventListener("click", () => (frame === null ? start() : pause()));
+  scrub.addEventListener("input", () => stopAt((scrub.value / scrub.max) * end));
+  pace?.addEventListener("change", () => seek(now));
+  strips?.addEventListener("click", ({ clientX }) => {
     const { left, width } = strips.getBoundingClientRect();
-    pause();
-    seek(((clientX - left) / width) * end);
+    stopAt(((clientX - left) / width) * end);
     const number = rounds.findIndex((round) => round.end > now);
     if (number >= 0) openRound(number);
   });
   seek(end, false);
+  new ResizeObserver(() => seek(now, now < end)).observe(player);
+  return { play: start, stopAt, finish: () => stopAt(end) };
 }

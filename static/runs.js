@@ -75,13 +75,25 @@ export class Runs {
 
   /** Only a run with a record gets a number. */
   complete(run) {
-    run.option.text = run.name = `${++this.completed}. ${run.label}`;
+    run.number = ++this.completed;
     const item = this.viewer.find("template.run").content.firstElementChild.cloneNode(true);
     for (const button of item.children) button.value = run.key;
-    item.querySelector("span").textContent = run.name;
     item.querySelector("small").textContent = run.brief;
-    item.lastElementChild.ariaLabel = `Remove ${run.name}`;
     this.list.prepend((run.item = item));
+    this.name([...this.byKey.values()].filter((each) => each.item && each.label === run.label));
+  }
+
+  /** Runs of one prompt are named by the settings in which they differ. */
+  name(runs) {
+    const known = runs.map((run) => run.settings).filter(Boolean);
+    const differs = (key) => known.some((settings) => settings[key] !== known[0][key]);
+    for (const run of runs) {
+      const own = Object.entries(run.settings ?? {}).filter(([key, text]) => text && differs(key));
+      const before = own.length ? `(${own.map(([, text]) => text).join(", ")}) ` : "";
+      run.option.text = run.name = `${run.number}. ${before}${run.label}`;
+      run.item.querySelector("span").textContent = run.name;
+      run.item.lastElementChild.ariaLabel = `Remove ${run.name}`;
+    }
   }
 
   mark(run) {

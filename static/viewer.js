@@ -8,6 +8,7 @@ import { recordOf } from "./record.js";
 import { startReplay } from "./replay.js";
 import { Runs } from "./runs.js";
 import { Tabs } from "./tabs.js";
+import { connectTour } from "./tour.js";
 
 export class Viewer {
   constructor(root, server) {
@@ -18,6 +19,7 @@ export class Viewer {
     this.inspector = new Inspector(this);
     this.comparison = new Comparison(this);
     connectFiles(this);
+    connectTour(root);
     root.addEventListener("click", ({ target }) => {
       if (target.matches(".open-recorded")) this.choose("recorded 0");
     });
@@ -39,9 +41,26 @@ export class Viewer {
   /** Resolves to what a function of the server returns, or to nothing once its error is shown. */
   async call(name, value) {
     const failed = { error: "The server cannot be reached." };
-    const answer = (await this.server[name](value).catch(() => null)) ?? failed;
+    const answer = (await this.busy(this.server[name](value).catch(() => null))) ?? failed;
     this.complain(answer.error ?? "");
     return answer.error ? undefined : answer;
+  }
+
+  /** Says that the page is working, until this promise and all such others have settled. */
+  async busy(work) {
+    const note = this.find(".busy");
+    this.pending = (this.pending ?? 0) + 1;
+    note.textContent = "Working…";
+    try {
+      return await work;
+    } finally {
+      if (!--this.pending) note.textContent = "";
+    }
+  }
+
+  addRecorded(number, view) {
+    const key = `recorded ${number}`;
+    this.runs.byKey.set(key, { ...view, key, name: `Recorded: ${view.label}` });
   }
 
   complain(text) {
@@ -55,8 +74,9 @@ export class Viewer {
   async choose(key) {
     this.wanted = key;
     if (!this.runs.byKey.has(key) && key.startsWith("recorded")) {
-      const view = await this.call("recorded", Number(key.split(" ")[1]));
-      if (view) this.runs.byKey.set(key, { ...view, key, name: `Recorded: ${view.label}` });
+      const number = Number(key.split(" ")[1]);
+      const view = await this.call("recorded", number);
+      if (view) this.addRecorded(number, view);
     }
     const run = this.runs.byKey.get(key);
     if (run && !run.slots) {
@@ -64,7 +84,9 @@ export class Viewer {
       if (saved) Object.assign(run, await this.call("open_kept", saved));
       else this.complain(`"${run.name}" is no longer in this browser.`);
     }
-    if (this.wanted === key && run?.slots) this.show(run);
+    if (this.wanted !== key) return;
+    if (run?.slots) this.show(run);
+    else if (this.current) this.runs.mark(this.current);
   }
 
   open(view) {
@@ -77,6 +99,7 @@ export class Viewer {
   /** `kept` names the slots that are already right, and whose scrolling should stay. */
   show(run, kept = []) {
     const previous = this.current;
+    if (previous && previous !== run) this.complain("");
     [this.current, this.wanted] = [run, run.key];
     if (previous?.running) this.waitingFor = previous;
     if (run.running || run === this.waitingFor) this.waitingFor = null;
@@ -101,10 +124,8 @@ export class Viewer {
     this.inspector.load(run);
     this.comparison.update();
     const data = this.find(".replay-data");
-    if (data) {
-      const openRound = (number) => this.inspector.openRound(number, { reveal: true });
-      startReplay(this.find(".replay"), JSON.parse(data.dataset.replay), recordOf(run), openRound);
-    }
+    const openRound = (number) => this.inspector.openRound(number);
+    this.replay = data && startReplay(this.find(".replay"), data, recordOf(run).rounds, openRound);
   }
 
   addTooltips(element, legend) {

@@ -145,7 +145,10 @@ def make_parser() -> argparse.ArgumentParser:
     add = deploy.add_argument
     add("space", metavar="USER/SPACE")
     about = "for a new Space: zero (ZeroGPU, the default), or the Hub's name, as in cpu-basic"
-    add("--hardware", default="zero", metavar="NAME", help=about)
+    kind = deploy.add_mutually_exclusive_group().add_argument
+    kind("--hardware", default="zero", metavar="NAME", help=about)
+    about = "only the recordings and the tour, with no server: free for every account"
+    kind("--static", dest="hardware", action="store_const", const="static", help=about)
     add("--private", action="store_true", help="for a new Space")
     add("--update", action="store_true", help="write over the files of a Space that exists")
     add("--dry-run", type=full_path, metavar="DIR", help="write the files to this folder instead")

@@ -13,6 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from dssd import __version__
 from dssd.errors import InputError, first_line
 from dssd.files import check_writable, write_atomically
+from render.views import site_html
 
 # Only these go up, so nothing else that lies in a checkout can.
 CONTENTS = {
@@ -28,9 +29,20 @@ CONTENTS = {
 }
 ZERO_GPU = "zero-a10g"  # the Hub's name for it
 ZERO_GPU_PYTHON = "3.12.12"  # the newest that it offers
+STATIC = "static"  # stands for the hardware of a Space that has none
+STATIC_CARD = """---
+title: DSSD
+short_description: Speculative decoding, with the text of plain decoding
+license: apache-2.0
+sdk: static
+---
+
+Recorded runs of DSSD, with a tour of how speculative decoding works. No model runs here.
+"""
 PLAN_NEEDED = (
     "the Hub wants payment (402). A free member may host two ZeroGPU Spaces. More of them, or "
-    "any other hardware, needs a PRO plan, or Team or Enterprise for an organisation."
+    "any other hardware, needs a PRO plan, or Team or Enterprise for an organisation. "
+    "--static is free."
 )
 
 
@@ -39,6 +51,11 @@ def write_space(folder: Path, hardware: str) -> None:
         raise InputError(f"{folder} is in use. Name a new or empty folder.")
     check_writable(folder)
     root = Path(str(resources.files("dssd"))).parent
+    if hardware == STATIC:
+        site = {"index.html": site_html(), "README.md": STATIC_CARD}
+        for name, text in (site | {"LICENSE": _texts(root)["LICENSE"]}).items():
+            write_atomically(folder / name, text.encode())
+        return
     files = [
         path for top, globs in CONTENTS.items() for g in globs for path in (root / top).glob(g)
     ]
@@ -85,13 +102,14 @@ def deploy(space: str, hardware: str, private: bool, update: bool) -> str:
             api.create_repo(
                 space,
                 repo_type="space",
-                space_sdk="gradio",
-                space_hardware=hardware,  # type: ignore[arg-type]
+                space_sdk="static" if hardware == STATIC else "gradio",
+                space_hardware=None if hardware == STATIC else hardware,  # type: ignore[arg-type]
                 private=private,
             )
         elif update:
-            runtime = api.get_space_runtime(space)  # a Space that sleeps has only the request
-            hardware = runtime.requested_hardware or runtime.hardware or ""
+            if hardware != STATIC:
+                runtime = api.get_space_runtime(space)  # a Space that sleeps has only the request
+                hardware = runtime.requested_hardware or runtime.hardware or ""
         else:
             raise InputError(f"{space} exists. Pass --update to write over its files.")
         with TemporaryDirectory() as folder:

@@ -77,9 +77,7 @@ class RequestBuilder:
 
     def nearest(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Without the drafters that the model lacks, and with its nearest exit layer."""
-        fitted = dict(options)
-        if usable := [name for name in options["drafters"] if name in self.drafters]:
-            fitted["drafters"] = usable
+        fitted = {**options, "drafters": [n for n in options["drafters"] if n in self.drafters]}
         if isinstance(wanted := options["exit_layer"], int):
             layers = sorted(self.exit_layers, key=lambda layer: abs(layer - wanted))
             fitted["exit_layer"] = layers[0] if layers else "auto"

@@ -6,9 +6,21 @@ from functools import cache, lru_cache
 from typing import Any, Literal
 
 from tokenizers.models import Unigram
+from tokenizers.pre_tokenizers import ByteLevel
 
 from dssd.records.parts import Token
 from dssd.text.detokenizer import BROKEN, BYTE
+
+# Printable bytes stand for themselves, and the others take the characters from U+0100 on, in order.
+_BYTES = {each: ord(each) for each in ByteLevel.alphabet() if ord(each) < 256}
+_BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*_BYTES.values()}))}
+
+
+def _in_bytes(piece: str) -> str:
+    """As SentencePiece spells bytes. Byte-level BPE has a printable character for each."""
+    if BYTE.fullmatch(piece) or not set(piece) <= _BYTES.keys():
+        return piece
+    return "".join(f"<0x{_BYTES[character]:02X}>" for character in piece)
 
 
 class TokenLabels:
@@ -37,7 +49,7 @@ class TokenLabels:
         elif piece in self._reserved:
             kind = "reserved"
         elif BROKEN in text or BYTE.fullmatch(piece):
-            kind, text = "byte", piece if BROKEN in text else text
+            kind, text = "byte", _in_bytes(piece) if BROKEN in text else text
         return Token(id_, text, piece, kind, self._scores.get(piece))
 
     def _is_dropped(self, character: str) -> bool:

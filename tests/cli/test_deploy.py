@@ -72,6 +72,21 @@ def test_deploy_creates_the_space_and_uploads_the_dry_runs_files(space, monkeypa
     assert len(calls) == 2
 
 
+def test_a_static_space_is_one_page_and_asks_for_no_hardware(monkeypatch):
+    calls = []
+    monkeypatch.setattr(HfApi, "repo_exists", lambda *given, **named: False)
+    monkeypatch.setattr(HfApi, "create_repo", lambda _, name, **named: calls.append(named))
+
+    def upload(_, folder_path, **named):
+        calls.append(files_in(Path(folder_path)))
+        assert SpaceCard.load(Path(folder_path, "README.md")).data.sdk == "static"
+
+    monkeypatch.setattr(HfApi, "upload_folder", upload)
+    assert main(["deploy", "some/space", "--static"]) == 0
+    assert (calls[0]["space_sdk"], calls[0]["space_hardware"]) == ("static", None)
+    assert calls[1] == {"index.html", "README.md", "LICENSE"}
+
+
 def python_of(folder):
     return SpaceCard.load(Path(folder) / "README.md").data.python_version
 

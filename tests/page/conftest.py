@@ -44,7 +44,7 @@ def visit(browser):
 @pytest.fixture
 def recorded(visit, address):
     """The page as it opens."""
-    page = visit(address)
+    page = visit(address, reduced_motion="reduce")  # so that the first screen takes no time
     expect(page.locator(".run-status")).to_contain_text("Recorded on")
     return page
 

@@ -19,8 +19,8 @@ def test_an_example_streams_in_colour_and_ends_with_its_figures(page, load):
     prompt = page.locator("#prompt textarea").input_value()
     expected = load(REAL_MODEL).generate(prompt, max_new_tokens=48, drafters=())
     assert page.locator(".dssd-text").text_content() == expected.text
-    expect(page.locator(".stat")).to_have_count(5)
-    expect(page.locator(".stat-main")).to_contain_text(f"{expected.stats['passes']} → ")
+    expect(page.locator(".results .stat")).to_have_count(5)
+    expect(page.locator(".results .stat-main")).to_contain_text(f"{expected.stats['passes']} → ")
     expect(page.locator(".legend li")).to_have_text(
         [COPY, "Exit head (layer 0)", "Head top-4 candidate", "Common phrase", "Full model"]
     )
@@ -37,25 +37,25 @@ def test_an_example_streams_in_colour_and_ends_with_its_figures(page, load):
 def test_the_replay_plays_pauses_and_scrubs_both_lanes_on_one_clock(page):
     ask(page, LONG)
     finish(page)
-    timelines = json.loads(page.locator(".replay-data").get_attribute("data-replay"))
+    timelines = json.loads(page.locator(".results .replay-data").get_attribute("data-replay"))
     end = max(timeline[-1][0] for timeline in timelines.values())
-    page.locator(".scrub").fill("400")
+    page.locator(".results .scrub").fill("400")
     for name, timeline in timelines.items():
-        shown = page.locator(f"[data-lane={name}] .tok:not([hidden])").all_text_contents()
+        shown = page.locator(f".results [data-lane={name}] .tok:not([hidden])").all_text_contents()
         assert shown == [text for seconds, text, _ in timeline if seconds <= 0.4 * end]
 
     page.clock.install()
     page.clock.pause_at("2100-01-01")
     page.locator(".pace").select_option("0.25")
-    page.locator(".play").press("Enter")
+    page.locator(".results .play").press("Enter")
     page.clock.run_for(round(end * 1000))
-    page.locator(".play").press("Enter")
+    page.locator(".results .play").press("Enter")
     page.clock.run_for(1000)
-    assert int(page.locator(".scrub").input_value()) == pytest.approx(650, abs=25)
-    page.locator(".play").press("Enter")
+    assert int(page.locator(".results .scrub").input_value()) == pytest.approx(650, abs=25)
+    page.locator(".results .play").press("Enter")
     page.clock.run_for(round(end * 2000))
-    expect(page.locator(".lane.finished")).to_have_count(2)
-    expect(page.locator(".play")).to_have_text("Play")
+    expect(page.locator(".results .lane.finished")).to_have_count(2)
+    expect(page.locator(".results .play")).to_have_text("Play")
 
 
 def test_stop_keeps_the_text_and_the_next_request_is_served(page):
@@ -78,19 +78,32 @@ def test_settings_decide_the_legend_and_the_cards(page):
     page.get_by_label("Compare with plain decoding").uncheck()
     page.get_by_label("Exit head", exact=True).uncheck()
     ask(page, LONG)
-    expect(page.locator(".stat-label")).to_have_text(["DSSD tokens/s", "Tokens per verification"])
+    expect(page.locator(".results .stat-label")).to_have_text(
+        ["DSSD tokens/s", "Tokens per verification"]
+    )
     expect(page.locator(".legend li")).to_have_text([COPY, "Common phrase", "Full model"])
-    expect(page.locator(".replay")).to_have_count(0)
+    expect(page.locator(".results .lane h3")).to_have_text(["DSSD"])
 
 
-def test_the_first_example_sets_layer_4_and_the_visitor_may_choose_another(page):
+def test_an_example_keeps_the_exit_layer_that_the_visitor_chose(page):
+    page.locator("#exit-layer").get_by_label("8").check()
     page.get_by_role("button", name="Edit a text").click()
     finish(page)
-    expect(page.locator(".legend .key-head")).to_have_text("Exit head (layer 4)")
-    expect(page.locator("#exit-layer").get_by_label("4")).to_be_checked()
-    page.locator("#exit-layer").get_by_label("8").check()
-    page.click("#generate")
     expect(page.locator(".legend .key-head")).to_have_text("Exit head (layer 8)")
+    expect(page.locator("#exit-layer").get_by_label("8")).to_be_checked()
+
+
+def test_only_the_models_drafters_are_offered_and_names_say_what_differs(page):
+    expect(page.get_by_label("Draft model")).to_be_hidden()
+    ask(page, "Name a colour.")
+    finish(page)
+    for name in ("Copy from context", "Exit head", "Common phrases"):
+        page.get_by_label(name, exact=True).uncheck()
+    page.click("#generate")
+    finish(page, 2)
+    expect(page.locator(".run-list li span")).to_have_text(
+        ["2. (no drafters) Name a colour.", "1. (copy+head+phrase, exit 0) Name a colour."]
+    )
 
 
 def test_bad_input_gets_a_message_and_the_prompt_stays(page):

@@ -37,8 +37,8 @@ def test_a_run_is_saved_opened_and_exported_and_the_export_works_offline(recorde
     expect(page.locator(".dssd-text")).to_have_text(RUN.text)
     page.locator(".dssd-text .tok-copy").first.click()
     expect(page.locator(".origin mark")).to_be_visible()
-    page.locator(".scrub").fill("0")
-    expect(page.locator(".lane.finished")).to_have_count(0)
+    page.locator(".results .scrub").fill("0")
+    expect(page.locator(".results .lane.finished")).to_have_count(0)
     assert open_run(download(page, "Save", tmp_path / "again.json")) == RUN
 
 
@@ -82,11 +82,17 @@ def test_text_stays_text_and_what_is_unknown_is_a_dash(recorded, visit, tmp_path
         page = visit((tmp_path / "run.html").as_uri())
     expect(page.locator(".stat-bad")).to_be_visible()
     assert page.locator(".dssd-text").text_content() == HOSTILE * 3
-    assert page.locator("[data-lane=dssd] .text").text_content() == HOSTILE * 3
+    assert page.locator(".results [data-lane=dssd] .text").text_content() == HOSTILE * 3
     page.locator(".dssd-text .tok-copy").click()
     page.get_by_role("tab", name="Details").click()
     page.locator(".prompt-tokens summary").click()
-    for part in (".tree .rejected b", ".candidates code", ".origin mark", ".pieces b", ".findings"):
+    for part in (
+        ".inspector .tree .rejected b",
+        ".candidates code",
+        ".origin mark",
+        ".pieces b",
+        ".findings",
+    ):
         expect(page.locator(part).first).to_contain_text("<b>${alert(1)}{{x}}</script>")
     expect(page.locator(".results img")).to_have_count(0)
     expect(page.locator(".current dd").nth(3)).to_have_text("–")
@@ -111,3 +117,40 @@ def test_axe_finds_nothing_serious_and_nothing_moves_or_overflows(visit, address
         assert page.evaluate("document.getAnimations().length") == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert serious_findings(page) == []
+
+
+def test_an_error_clears_and_a_file_name_keeps_its_vowel_signs(recorded, tmp_path):
+    (tmp_path / "bad.json").write_text("{")
+    recorded.locator(".file").set_input_files(tmp_path / "bad.json")
+    expect(recorded.locator(".file-problem")).to_contain_text("damaged")
+    inputs = replace(RUN.inputs, messages=(("user", "नमस्ते दुनिया"),))
+    save_run(replace(RUN, inputs=inputs), tmp_path / "run.json")
+    recorded.locator(".file").set_input_files(tmp_path / "run.json")
+    expect(recorded.locator(".run-list li")).to_have_count(1)
+    expect(recorded.locator(".file-problem")).to_be_empty()
+    with recorded.expect_download() as caught:
+        recorded.get_by_role("button", name="Save", exact=True).click()
+    assert caught.value.suggested_filename == "dssd-नमस्ते-दुनिया.json"
+
+
+def test_the_selector_follows_the_run_on_show_when_the_server_is_away(recorded):
+    recorded.evaluate("""() => {
+      const away = new Promise((_, fail) => (window.fail = fail));
+      document.querySelector(".results").viewer.server = { recorded: () => away };
+    }""")
+    recorded.locator(".run-select").select_option(label="Change code")
+    expect(recorded.locator(".busy")).to_have_text("Working…")
+    recorded.evaluate("fail()")
+    expect(recorded.locator(".run-select")).to_have_value("recorded 0")
+    expect(recorded.locator(".busy")).to_be_empty()
+
+
+def test_a_baseline_shows_its_findings_and_the_rows_that_only_it_has(recorded):
+    recorded.get_by_role("button", name="Add Baseline").click()
+    depths = recorded.locator("[data-rows='Acceptance by depth'] tr")
+    deepest = depths.count()
+    recorded.locator(".run-select").select_option(label="Free writing (smallest gain)")
+    expect(depths.last).to_contain_class("from-baseline")
+    expect(depths).to_have_count(deepest)
+    own = recorded.locator(".findings section").first.locator(".from-baseline")
+    expect(own).to_contain_text(f"{RUN.speedup:.2f}×")

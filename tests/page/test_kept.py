@@ -72,7 +72,9 @@ def test_an_answer_outlives_its_comparison_and_is_the_one_that_is_followed_up(pa
     expect(page.locator(".turns p").first).to_contain_text(LONG)
     page.locator(".run-list .choose").nth(1).click()
     expect(page.locator(".asked summary")).to_contain_text(LONG)
-    expect(page.locator(".stat-label")).to_have_text(["DSSD tokens/s", "Tokens per verification"])
+    expect(page.locator(".results .stat-label")).to_have_text(
+        ["DSSD tokens/s", "Tokens per verification"]
+    )
 
 
 def test_there_is_no_follow_up_to_an_unfinished_answer_and_a_refused_one_may_be_repeated(page):
