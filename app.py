@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import gradio as gr
 
 import static
 from dssd.errors import InputError
+from dssd.records.generation import Generation
 from dssd.serving import api, server
 from dssd.serving.gradio_internals import Housekeeping, exact_number, import_script
 from dssd.serving.job import JobRequest
@@ -23,7 +25,7 @@ from dssd.text.template import parse_options
 from render import calls
 from render.feed import ModelFeed, RunFeed
 from render.markup import fill
-from render.sources import DRAFTERS
+from render.sources import DRAFTERS, raced
 from render.views import opening_html
 
 EXIT_LAYERS = ("auto", "0", "2", "4", "8")
@@ -67,6 +69,7 @@ class Events:
         allowed: str | None,
         template_arguments: str | None,
         compare: bool,
+        race: bool,
     ) -> AsyncIterator[str]:
         feed = RunFeed(follows=bool(history))
         try:
@@ -91,8 +94,23 @@ class Events:
         async with aclosing(watch(self._worker, asked)) as ticks:
             async for status in ticks:
                 yield feed.lines(status)
+        if race and (run := status.generation) and not status.cancelled:
+            others = []
+            for name in raced(run):
+                yield feed.racing(name)
+                if not (other := await self._alone(asked, name, run.seed)):
+                    break
+                others.append(other)
+            status = replace(status, generation=run.raced_with(others))
         # A long run's view takes a while, which its last tokens and other visitors need not wait.
         yield await asyncio.to_thread(feed.last_lines, status)
+
+    async def _alone(self, asked: JobRequest, drafter: str, seed: int | None) -> Generation | None:
+        """The same request with one drafter. None if it is stopped."""
+        options = {**asked.options, "drafters": [drafter], "seed": seed, "compare": False}
+        again = replace(asked, options=options, replaces=False)
+        async with aclosing(watch(self._worker, again)) as ticks:
+            return [status.generation async for status in ticks][-1]
 
     async def stop(self, request: gr.Request) -> None:
         self._worker.stop(request.session_hash)
@@ -198,6 +216,7 @@ def _settings(custom_drafters: Iterable[str]) -> list[Any]:
                 max_lines=1,
             ),
             gr.Checkbox(True, label="Compare with plain decoding"),
+            gr.Checkbox(False, label="Race the methods", info="One more run for each, by itself."),
         ]
 
 

@@ -53,7 +53,7 @@ PLAY = """() => new Promise((done) => {
         lanes.forEach((lane, at) => {
             if (lane.matches(".finished")) ends[at] ??= (performance.now() - start) / 1000;
         });
-        ends[0] && ends[1] ? done(ends) : requestAnimationFrame(look);
+        lanes.every((_, at) => ends[at]) ? done(ends) : requestAnimationFrame(look);
     };
     requestAnimationFrame(look);
 })"""

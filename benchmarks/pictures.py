@@ -1,6 +1,7 @@
 """Makes the manual's pictures from a recorded run: the replay as a GIF, and the inspector."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -23,7 +24,7 @@ def main() -> None:
     assert run.ar
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 900, "height": 900})
-        page.set_content(run_html(run))
+        page.set_content(run_html(replace(run, alone=())))
         page.add_style_tag(content=COMPACT)
         steps, frames = round(1000 * run.ar.stats["decode_seconds"] / FRAME_MS), []
         for step in range(steps + 1):

@@ -1,10 +1,12 @@
-"""Records a compared run of each of the page's examples, on this machine's default model."""
+"""Records a race of methods on each of the page's examples, on this machine's default model."""
 
+from functools import partial
 from pathlib import Path
 
 import static
 from dssd import Engine, save_run
 from dssd.serving import defaults
+from render.sources import raced
 
 TRIES = 4  # for a pair of runs during which the machine kept its speed
 
@@ -12,12 +14,12 @@ TRIES = 4  # for a pair of runs during which the machine kept its speed
 def main() -> None:
     engine = Engine.load(defaults.models()[0])
     for name, example in static.examples().items():
-        layer = example.get("exit_layer")
-        options = {"exit_layer": int(layer) if layer else "auto", "reuse_cache": False}
-        engine.generate(example["prompt"], max_new_tokens=8, **options)  # to warm up
+        answer = partial(engine.generate, example["prompt"], reuse_cache=False)
+        answer(max_new_tokens=8)  # to warm up
         for _ in range(TRIES):
-            if not (run := engine.generate(example["prompt"], compare=True, **options)).drifted:
+            if not (run := answer(compare=True)).drifted:
                 break
+        run = run.raced_with([answer(drafters=[drafter]) for drafter in raced(run)])
         save_run(run, Path(static.__file__).parent / example["recording"])
         print(f"{name}: {run.speedup:.2f}x{', but the machine drifted' * run.drifted}")
 

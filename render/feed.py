@@ -10,6 +10,7 @@ from itertools import count, groupby
 
 from dssd.records.status import JobStatus, RunHeader
 from render.markup import fill, legend_html, tokens_html
+from render.sources import DRAFTERS
 from render.views import record, view
 
 _numbers = count(time.time_ns() // 1_000_000)  # still rising for a tab that outlives a restart
@@ -66,6 +67,10 @@ class RunFeed(Feed):
             self._follow(job, job.header)
         elif not job.over:
             self._waiting(job, offer=True)
+        return self._lines
+
+    def racing(self, drafter: str) -> str:
+        self._status(f"Timing one method alone: {DRAFTERS[drafter].lower()}")
         return self._lines
 
     def refusal(self, cause: str, offer: bool = False) -> str:

@@ -13,6 +13,7 @@ from render import charts, figures
 from render.findings import findings
 from render.sources import DRAFTERS, SOURCES, describe
 from render.tour import lesson
+from render.turns import turn_keys
 
 _templates = Environment(
     loader=PackageLoader("render"),
@@ -23,13 +24,14 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _HELPERS: tuple[Callable[..., Any], ...] = (
-    *(describe, findings, lesson, charts.axis, charts.blocks, charts.chosen_sizes),
+    *(describe, findings, lesson, turn_keys, charts.axis, charts.blocks, charts.chosen_sizes),
     *(figures.readable, figures.raw, figures.ratio, figures.work_by_source),
     *(figures.acceptance_by_depth, figures.tokens_per_round),
 )
 _templates.globals.update({helper.__name__: helper for helper in _HELPERS})
 _templates.globals.update(TERMS=figures.TERMS, UNKNOWN=figures.UNKNOWN, MAX_BYTES=MAX_BYTES)
 _templates.globals.update(DRAFTERS=DRAFTERS)
+_templates.filters["zip"] = zip
 _templates.filters["visible"] = lambda each: each if each.isprintable() else f"U+{ord(each):04X}"
 
 

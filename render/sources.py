@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from dssd.records.generation import Generation
+
 
 class Source(NamedTuple):
     label: str
@@ -38,3 +40,8 @@ def describe(source: str, exit_layer: int | None = None) -> Source:
     if source == "head" and exit_layer is not None:
         return _head(exit_layer)
     return SOURCES.get(source) or Source(source, "Proposed by a drafter of your own")
+
+
+def raced(run: Generation) -> list[str]:
+    """The run's drafters that stand for a method, and so get a lane of their own in a race."""
+    return [name for name in ("copy", "head", "draft") if name in run.possible_sources]

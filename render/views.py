@@ -2,6 +2,7 @@
 
 import base64
 import json
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,7 @@ from dssd.records.generation import Generation
 from dssd.records.parts import Inputs
 from dssd.records.saved import from_json, to_json
 from render.markup import fill, legend_html, player_html, stats_html
+from render.turns import turn_keys
 
 LABEL = 50  # characters
 
@@ -39,11 +41,11 @@ def _settings(run: Generation) -> dict[str, str]:
 
 def record(run: Generation) -> dict[str, Any]:
     """What the browser keeps of a run: the saved run, and its line in the list of runs."""
-    brief = fill("compare", "brief", run)
     return {
         "label": label(run.inputs),
-        "brief": brief,
+        "brief": fill("compare", "brief", run),
         "settings": _settings(run),
+        "turn": turn_keys([*run.inputs.messages, ("assistant", run.text)])[-1],
         "saved": to_json(run),
     }
 
@@ -88,7 +90,7 @@ def _recording(number: int) -> Generation:
 def opening_html() -> str:
     """The first screen: the first example's race, beside the benchmark's typical speedup."""
     run, typical = _recording(0), json.loads(static.read("typical.json"))
-    return fill("opening", "opening", run, json.dumps(run.timelines), typical)
+    return fill("opening", "opening", run, json.dumps(replace(run, alone=()).timelines), typical)
 
 
 def site_html() -> str:

@@ -52,6 +52,11 @@ export class Runs {
     return run.saved ?? keptRuns.read(await run.stored).catch(() => {});
   }
 
+  /** The newest run that wrote a turn of a conversation. */
+  ofTurn(turn) {
+    return [...this.byKey.values()].findLast((run) => run.turn === turn);
+  }
+
   add(run) {
     run.key = `own ${++this.added}`;
     run.option = new Option(run.label, run.key);

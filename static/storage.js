@@ -37,14 +37,14 @@ export const keptRuns = {
   read: (id) => transact("readonly", (_, texts) => result(texts.get(id))),
 
   /** Resolves to the run's id. Given an id, it takes that run's place. */
-  write: ({ label, brief, settings, saved }, id) =>
+  write: ({ label, brief, settings, turn, saved }, id) =>
     transact("readwrite", async (list, texts) => {
       const bytes = new Blob([saved]).size;
       const others = (await result(list.getAll())).filter((each) => each.id !== id);
       if (others.reduce((sum, each) => sum + each.bytes, bytes) > MAX_BYTES) {
         throw new Error(`it keeps ${MAX_BYTES / 1e6} MB of runs at most`);
       }
-      const key = await result(list.put({ label, brief, settings, bytes, ...(id && { id }) }));
+      const key = await result(list.put({ label, brief, settings, turn, bytes, ...(id && { id }) }));
       texts.put(saved, key);
       return key;
     }),

@@ -22,6 +22,7 @@ export class Viewer {
     connectTour(root);
     root.addEventListener("click", ({ target }) => {
       if (target.matches(".open-recorded")) this.choose("recorded 0");
+      if (target.matches("[data-turn]")) this.choose(this.runs.ofTurn(target.dataset.turn)?.key ?? this.current.key);
     });
     // As classes, since a selector that looks for the checkboxes would be tested at every token.
     for (const [box, name, when] of [
@@ -119,6 +120,9 @@ export class Viewer {
     this.find(".meanwhile").hidden = !this.waitingFor;
     for (const button of this.root.querySelectorAll(".needs-run")) button.disabled = !run.saved;
     this.offerFollowUp();
+    for (const button of this.root.querySelectorAll("[data-turn]")) {
+      button.hidden = !this.runs.ofTurn(button.dataset.turn);
+    }
     this.runs.mark(run);
     if (!run.running) this.tabs.offer("Analysis", Boolean(run.slots.analysis));
     this.inspector.load(run);

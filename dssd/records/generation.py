@@ -2,8 +2,8 @@
 
 import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, Literal
 
@@ -40,6 +40,17 @@ class Generation:
     logit_gap: float | None = None  # between the two runs' tokens, where they first differ
     inputs: Inputs = field(default_factory=Inputs)
     setup: Setup = field(default_factory=Setup)
+    # Runs of the same request with one drafter each, if the methods were raced.
+    alone: "tuple[Generation, ...]" = ()
+
+    def raced_with(self, others: Iterable["Generation"]) -> "Generation":
+        """Of those it keeps what a lane of the replay needs: the tokens and their times."""
+
+        def lane(run: Generation) -> Generation:
+            rounds = (replace(each.without_rejected(), origins=()) for each in run.rounds)
+            return replace(run, rounds=tuple(rounds), prompt_ids=[], inputs=Inputs(), setup=Setup())
+
+        return replace(self, alone=tuple(map(lane, others)))
 
     @property
     def ids(self) -> list[int]:
@@ -124,11 +135,12 @@ class Generation:
 
     @property
     def timelines(self) -> dict[str, Timeline]:
-        """When each piece came: under "dssd", and under "ar" if the run was compared."""
+        """When each piece came: under "dssd", under "ar" if the run was compared, and under
+        "alone 0", "alone 1" and so on."""
         timelines = {"dssd": self._timeline()}
         if self.ar is not None:
             timelines["ar"] = self.ar._timeline()
-        return timelines
+        return timelines | {f"alone {n}": run._timeline() for n, run in enumerate(self.alone)}
 
     def _slowness(self) -> float:
         usual = sum(round_.usual_seconds for round_ in self.rounds[1:])

@@ -16,7 +16,11 @@ from dssd.records.parts import Round
 
 KIND, FORMAT = "dssd-run", 1
 MAX_BYTES = 32_000_000
-MOST_ROWS, MOST_SOURCES = 256, 64  # far above any real run's, and a bound on drawing one
+MOST_ROWS, MOST_SOURCES, MOST_LANES = (
+    256,
+    64,
+    8,
+)  # far above any real run's, and a bound on drawing one
 
 
 # To measure a string, pydantic has to encode it, and so refuses one that is not Unicode.
@@ -83,9 +87,12 @@ def _check_size(size: int) -> None:
 
 def _check(run: Generation) -> None:
     """What the types cannot say: that the parts agree."""
-    if run.ar and run.ar.ar:
+    others = [*filter(None, [run.ar]), *run.alone]
+    if any(each.ar for each in others):
         raise ValueError("its plain run has a plain run")
-    for each in filter(None, (run, run.ar)):
+    if len(run.alone) > MOST_LANES or any(each.alone for each in others):
+        raise ValueError("it has too many runs in its race")
+    for each in (run, *others):
         if not each.rounds:
             raise ValueError("it has no rounds")
         sizes = {"prompt": len(each.inputs.tokens), "prediction": len(each.inputs.prediction)}

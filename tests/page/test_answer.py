@@ -143,3 +143,29 @@ def test_it_listens_on_loopback_only(address):
     port = urlsplit(address).port
     sockets = [c for child in psutil.Process().children() for c in child.net_connections()]
     assert {c.laddr.ip for c in sockets if c.laddr.port == port} == {"127.0.0.1"}
+
+
+def test_a_race_of_methods_has_a_real_run_in_each_lane_and_is_kept(page):
+    page.get_by_label("Race the methods").check()
+    ask(page, LONG)
+    finish(page)
+    page.evaluate("document.querySelector('.results').viewer.current.stored")
+    page.reload()
+    names = "All drafters", "Autoregressive", "Copy from context alone"
+    expect(page.locator(".results .lane h3")).to_have_text([*names, "Exit head alone"])
+    assert len(set(page.locator(".results .lane-text").all_text_contents())) == 1
+    expect(page.locator("[data-lane='alone 0'] :is(.tok-head, .tok-phrase)")).to_have_count(0)
+    expect(page.locator("[data-lane='alone 1'] .tok-copy")).to_have_count(0)
+
+
+def test_a_thread_opens_an_earlier_turns_run_and_forgets_a_cleared_system_prompt(page):
+    page.get_by_role("button", name="System prompt and prediction").click()
+    page.locator("#system textarea").fill("Be brief.")
+    ask(page, "Name a colour.")
+    finish(page)
+    page.locator("#system textarea").fill("")
+    ask(page, "Another one.", "#follow-up")
+    finish(page, 2)
+    expect(page.locator(".turn b")).to_have_text(["user", "assistant", "user"])
+    page.get_by_role("button", name="Open this turn's run").click()
+    expect(page.locator(".run-select")).to_have_value("own 1")

@@ -111,12 +111,12 @@ def test_the_lanes_end_within_five_percent_of_the_measured_times(recorded):
     recorded.locator(".pace").select_option("0.1")
     recorded.locator(".results .play").click()
     now = 0
-    for finished, run in enumerate((RUN, RUN.ar)):
-        for share, count in ((0.95, finished), (1.05, finished + 1)):
+    for name, run in (("dssd", RUN), ("ar", RUN.ar)):
+        for share, count in ((0.95, 0), (1.05, 1)):
             then = round(share * 10_000 * run.stats["decode_seconds"])
             recorded.clock.run_for(then - now)
             now = then
-            assert recorded.locator(".results .lane.finished").count() == count
+            assert recorded.locator(f".results [data-lane={name}].finished").count() == count
 
 
 def test_the_keys_go_on_stepping_after_a_click_and_the_view_stays(recorded):

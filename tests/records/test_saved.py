@@ -29,7 +29,7 @@ def test_a_format_1_run_opens_whole():
     for round_ in (*new["run"]["rounds"], *new["run"]["ar"]["rounds"]):
         del round_["withheld"], round_["origins"]
     for each in (new["run"], new["run"]["ar"]):
-        del each["setup"]["weights"], each["setup"]["pack_from"]
+        del each["setup"]["weights"], each["setup"]["pack_from"], each["alone"]
     assert new == old
 
 
