@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -95,13 +94,6 @@ def test_an_activation_that_is_not_finite_is_not_rounded_away(value):
     )
     (found,) = kernels.compile(lambda ops: [ops.linear(ops.load(xs), matrix)], 1)(chain([0], 0))
     assert not np.isfinite(found).any()
-
-
-def test_the_code_around_avx512_vnni_passes_the_same_checks():
-    shape = {"DSSD_VECTOR_SHAPE": "avx512", "DSSD_INTEGER_DOT": "portable"}
-    command = [sys.executable, "-m", "pytest", "-qx", __file__, "-k", "match_the_reference"]
-    done = subprocess.run(command, env=os.environ | shape, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 BUILD = """

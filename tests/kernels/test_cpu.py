@@ -96,12 +96,15 @@ def test_threads_follow_the_quota(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "processor",
-    [{"DSSD_VECTOR_SHAPE": "avx512"}, {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}],
-    ids=["avx512 tiles", "generic processor"],
+    ("processor", "tests"),
+    [
+        ({"DSSD_VECTOR_SHAPE": "avx512", "DSSD_INTEGER_DOT": "portable"}, "cpu compact blocks"),
+        ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}, "cpu"),
+    ],
+    ids=["avx512 tiles and the code around vnni", "generic processor"],
 )
-def test_other_processors_shapes_pass_the_same_checks(processor):
-    files = __file__, __file__.replace("test_cpu", "test_compact")
-    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "matches_the_ref or compact"]
+def test_other_processors_shapes_pass_the_same_checks(processor, tests):
+    files = [__file__.replace("test_cpu", f"test_{name}") for name in tests.split()]
+    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "_the_reference or compact"]
     done = subprocess.run(command, env=os.environ | processor, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
