@@ -10,7 +10,13 @@ from dssd.planning.planner import Planner
 from dssd.sampling import Sampler
 from tests.tiny import REAL_MODEL, FixedCosts, Scripted
 
-PROMPTS = ("How does a bicycle pump work?", "List five tips for a job interview.")
+PROMPTS = (
+    "How does a bicycle pump work?",
+    "List five tips for a job interview.",
+    "Why do leaves change colour?",
+    "Describe a busy railway station.",
+    "What is compound interest?",
+)
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from dssd.serving.engine_cache import EngineCache
 from dssd.serving.job import Job, JobRequest
 from dssd.serving.worker import MAX_WAITING, Worker
 from dssd.training.train import train
-from tests.tiny import save_model
+from tests.tiny import FixedCosts, save_model
 
 
 class Held:
@@ -165,7 +165,9 @@ def test_a_private_pack_is_served_only_by_name_and_never_shows_rejected_drafts(t
     _, folder = train(model, prompts=tmp_path / "own.txt", tokens=2000, steps=2, device="cpu")
 
     def served(offer):
-        worker = Worker(EngineCache(offer=offer, device="cpu"), [model], 600)
+        worker = Worker(cache := EngineCache(offer=offer, device="cpu"), [model], 600)
+        wait(worker.submit(Job(JobRequest(model))))
+        cache.engines[model].costs = FixedCosts({16: 1.0})  # or a slow moment leaves no drafts
         return wait(worker.submit(Job(JobRequest(model, "the secret fox")))).generation
 
     run = served(Offer())
