@@ -53,7 +53,7 @@ def test_gates_keep_their_exceptions_and_a_row_its_bits():
     gate, up = (x @ weight.float().T).chunk(2, dim=1)
     assert compact
     np.testing.assert_allclose(together, gate * gate.sigmoid() * up, rtol=1e-4, atol=1e-4)
-    for rows in (1, 2, 3, 4, 5, 7, 12):
+    for rows in (*range(1, 10), 12):
         np.testing.assert_array_equal(times(x[-rows:], linear)[0], together[-rows:])
 
 

@@ -22,8 +22,8 @@ LEAD_BYTES = 5120  # for each of a lone tile's first three rows: how far in fron
 
 FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
 PANEL_BYTES = tuple(PANEL * bits // 8 for bits in (32, 16, 16, 12))  # by kind, for each input
-# The most rows of a tile by kind, and the most for which both panels' sums fit in the registers.
-TILE_ROWS, WIDE_ROWS = ((8, 8, 8, 5), 6) if REGISTERS == 32 else ((6,) * 4, 2)
+# The most rows of a tile, and the most for which both panels' sums fit in the registers.
+TILE_ROWS, WIDE_ROWS = (8, 6) if REGISTERS == 32 else (6, 2)
 TALL_ROWS = 12  # of one more compact tile, over which unpacking costs nothing
 AFRESH, RESUME = np.arange(2)  # for each plain 0 or 1, Numba would compile every tile again
 KINDS = [FLOAT32, BFLOAT16]
@@ -93,8 +93,7 @@ def _emit_tile(b: Any, kind: int, rows: int, panels: range, *values: Any) -> Non
             for row in range(rows):
                 # With all rows' addresses made first, LLVM loads them first too, and spills sums.
                 at = offset(offset(x, I64(row), x_stride), first, I64(4))
-                at = b.gep(b.inttoptr(at, F32.as_pointer()), [I64(index)])
-                value = simd.emit_splat(b, b.load(at, align=1))
+                value = simd.emit_splat(b, simd.emit_load(b, b.add(at, I64(4 * index)), F32))
                 for panel, halves in zip(panels, weights, strict=True):
                     for half, weight in enumerate(halves):
                         total = sums[row, panel, half]
@@ -112,11 +111,12 @@ def _tile(b: Any, kind: Any, rows: Any, *values: Any) -> None:
     done = b.append_basic_block()
     switch = b.switch(b.add(b.mul(rows, I64(len(PANEL_BYTES))), kind), done)
     for case in KINDS:
-        for height in [*range(1, TILE_ROWS[case] + 1), *[TALL_ROWS] * (case == COMPACT)]:
+        for height in [*range(1, TILE_ROWS + 1), *[TALL_ROWS] * (case == COMPACT)]:
             block = b.append_basic_block()
             switch.add_case(I64(height * len(PANEL_BYTES) + case), block)
             b.position_at_end(block)
-            for panels in [range(2)] if height <= WIDE_ROWS else [range(1), range(1, 2)]:
+            wide = height <= WIDE_ROWS - (case == COMPACT)  # unpacking needs registers too
+            for panels in [range(2)] if wide else [range(1), range(1, 2)]:
                 _emit_tile(b, case, height, panels, *values)
             b.branch(done)
     b.position_at_end(done)
@@ -143,7 +143,7 @@ def multiply(
     tile does better by fetching a little in front of itself, and turns to `ahead` near its end.
     """
     tall = rows // TALL_ROWS if kind == COMPACT else 0
-    short = (rows - tall * TALL_ROWS + TILE_ROWS[kind] - 1) // TILE_ROWS[kind]
+    short = (rows - tall * TALL_ROWS + TILE_ROWS - 1) // TILE_ROWS
     tiles = tall + short
     step = (PANEL_BYTES[kind] + tiles - 1) // tiles
     turn = 0
