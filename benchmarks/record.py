@@ -13,6 +13,7 @@ TRIES = 4  # for a pair of runs during which the machine kept its speed
 
 def main() -> None:
     engine = Engine.load(defaults.models()[0])
+    engine.measure_batches()
     for name, example in static.examples().items():
         answer = partial(engine.generate, example["prompt"], reuse_cache=False)
         answer(max_new_tokens=8)  # to warm up

@@ -22,6 +22,7 @@ from dssd.kernels import choose_kernels, describe, enough_gpu_memory
 from dssd.kernels.protocol import Kernels
 from dssd.model.runner import Runner
 from dssd.model.transformer import Model
+from dssd.planning.batches import measure_batches
 from dssd.planning.costs import CostTracker, measure_costs, remembered_costs
 from dssd.planning.ensemble import Ensemble
 from dssd.planning.planner import Planner
@@ -105,6 +106,11 @@ class Engine:
             progress=progress,
         )
         return cls(files, chosen, files.fit_context(max_context, memory), progress, remember_costs)
+
+    @enough_gpu_memory("time larger passes")
+    def measure_batches(self) -> None:
+        """Time passes that several requests share, for the estimates of later runs."""
+        self.setup = replace(self.setup, batch_seconds=measure_batches(self.model))
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Answer a prompt. docs/python.md lists the options."""

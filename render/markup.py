@@ -14,6 +14,7 @@ from render.findings import findings
 from render.sources import DRAFTERS, SOURCES, describe
 from render.tour import lesson
 from render.turns import turn_keys
+from render.what_if import what_if
 
 _templates = Environment(
     loader=PackageLoader("render"),
@@ -26,11 +27,12 @@ _templates = Environment(
 _HELPERS: tuple[Callable[..., Any], ...] = (
     *(describe, findings, lesson, turn_keys, charts.axis, charts.blocks, charts.chosen_sizes),
     *(figures.readable, figures.raw, figures.ratio, figures.work_by_source),
-    *(figures.acceptance_by_depth, figures.tokens_per_round),
+    *(figures.acceptance_by_depth, figures.tokens_per_round, what_if),
 )
 _templates.globals.update({helper.__name__: helper for helper in _HELPERS})
 _templates.globals.update(TERMS=figures.TERMS, UNKNOWN=figures.UNKNOWN, MAX_BYTES=MAX_BYTES)
 _templates.globals.update(DRAFTERS=DRAFTERS)
+_templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _templates.filters["zip"] = zip
 _templates.filters["visible"] = lambda each: each if each.isprintable() else f"U+{ord(each):04X}"
 

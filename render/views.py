@@ -64,6 +64,7 @@ def view(run: Generation, recorded: bool = False) -> dict[str, Any]:
         "analysis": fill("analysis", "analysis", run) if run.ar else "",
         "race": player_html(run) if run.rounds[1:] or run.ar else "",
         "tour": fill("tour", "tour", run),
+        "what-if": fill("what_if", "panel", run),
     }
     firsts = accumulate((len(round_.ids) for round_ in run.rounds), initial=0)
     derived = [

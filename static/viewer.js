@@ -9,6 +9,7 @@ import { startReplay } from "./replay.js";
 import { Runs } from "./runs.js";
 import { Tabs } from "./tabs.js";
 import { connectTour } from "./tour.js";
+import { startWhatIf } from "./what-if.js";
 
 export class Viewer {
   constructor(root, server) {
@@ -127,6 +128,7 @@ export class Viewer {
     if (!run.running) this.tabs.offer("Analysis", Boolean(run.slots.analysis));
     this.inspector.load(run);
     this.comparison.update();
+    this.root.querySelectorAll(".what-if").forEach(startWhatIf);
     const data = this.find(".replay-data");
     const openRound = (number) => this.inspector.openRound(number);
     this.replay = data && startReplay(this.find(".replay"), data, recordOf(run).rounds, openRound);

@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
     Options.parse(options)  # before the model loads
     with terminal.progress_bars(keep=False) as progress:
         engine = Engine.load(args.model, progress=progress, **given(args, LOADING))
+    if "html" in args or "save" in args:
+        engine.measure_batches()
     if "drafters" in options:  # the list narrows down the built-in ones only
         options["drafters"] += [name for name in engine.drafters if name not in DRAFTERS]
     stream, out = engine.stream(prompt, **options), Console()

@@ -106,7 +106,10 @@ def _check(run: Generation) -> None:
     sources = {*run.possible_sources, *run.sources, *run.stats["drafted"]}
     if len(sources) > MOST_SOURCES or len(run.setup.pass_seconds) > MOST_ROWS:
         raise ValueError("it has too many sources or sizes of pass")
-    if not all(1e-9 < seconds < 1e9 for seconds in run.setup.pass_seconds):
+    batches = run.setup.batch_seconds
+    if [rows for rows, _ in batches] != sorted({n for n, _ in batches if 0 < n <= MOST_ROWS}):
+        raise ValueError("its sizes of batch are out of range or out of order")
+    if not all(1e-9 < each < 1e9 for each in (*run.setup.pass_seconds, *dict(batches).values())):
         raise ValueError("its pass costs are not times")
 
 

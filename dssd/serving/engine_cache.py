@@ -75,7 +75,10 @@ class EngineCache:
         while self.engines and self._used() + files.memory(context) > budget:
             self.engines.popitem(last=False)
             gc.collect()
-        return Engine(files, kernels, context, progress, self._remember_costs)
+        engine = Engine(files, kernels, context, progress, self._remember_costs)
+        if not self._remember_costs:  # where each request loads anew, it would pay for this
+            engine.measure_batches()
+        return engine
 
     def _used(self) -> int:
         return sum(engine.memory for engine in self.engines.values())

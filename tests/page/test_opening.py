@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from dssd.cli import main
+from dssd.records.estimate import Estimate
 from render.figures import readable
 from render.tour import lesson
 from tests.page.test_files import serious_findings
@@ -53,6 +54,21 @@ def test_a_node_of_the_tour_lights_the_row_that_sees_its_ancestors(visit, site):
         assert [bool(cell) for cell in cells[1:]] == [n in seen for n in range(len(shown.rows))]
     page.locator(".tour .node[data-mask-row='0']").hover()
     expect(page.locator(".mask .lit")).to_have_attribute("data-mask-row", "0")
+
+
+def test_the_sliders_start_at_the_run_and_show_where_drafts_stop_paying(visit, site):
+    panel = visit(site, offline=True, reduced_motion="reduce").locator(".what-if")
+    drafts = int(panel.get_by_label("Depth").input_value())
+    expected = Estimate.of_run(RUN).speedups()[drafts]
+    shown = panel.locator(".estimate").text_content()
+    assert float(shown.split()[1][:-1]) == pytest.approx(expected, rel=0.05)
+    expect(panel).to_contain_text(f"An estimate for {RUN.setup.device}")
+    expect(panel).to_contain_text(f"This run: {readable(RUN.speedup, 'times')}")
+    panel.get_by_label("Acceptance").press("Home")
+    panel.get_by_label("Drafter's cost").press("End")
+    expect(panel.locator(".limit")).to_have_text("No number of drafts pays.")
+    panel.get_by_role("button", name="Back to this run").click()
+    expect(panel.locator(".estimate")).to_have_text(shown)
 
 
 def test_the_static_space_has_every_recording_and_needs_no_network(visit, site):
