@@ -20,8 +20,8 @@ from dssd.drafters.protocol import Drafter
 from dssd.errors import check_number
 from dssd.kernels import choose_kernels, describe, enough_gpu_memory
 from dssd.kernels.protocol import Kernels
+from dssd.model.loading import load_model
 from dssd.model.runner import Runner
-from dssd.model.transformer import Model
 from dssd.planning.batches import measure_batches
 from dssd.planning.costs import CostTracker, measure_costs, remembered_costs
 from dssd.planning.ensemble import Ensemble
@@ -52,12 +52,12 @@ class Engine:
         if self.setup.pack_from:
             about = "%s has no pack of its own, and borrows that of %s."
             logging.getLogger("dssd").warning(about, self.setup.model, self.setup.pack_from)
-        if files.checkpoint.notice:
-            logging.getLogger("dssd").warning(f"{self.setup.model}: {files.checkpoint.notice}")
+        for notice in files.checkpoint.notices:
+            logging.getLogger("dssd").warning(f"{self.setup.model}: {notice}")
 
-        self.model = Model(files.checkpoint, kernels, progress)
+        self.model = load_model(files.checkpoint, kernels, progress)
         self.draft_model = (
-            Model(files.draft, kernels, progress, quantized=True) if files.draft else None
+            load_model(files.draft, kernels, progress, quantized=True) if files.draft else None
         )
         self._scorer = self.pack.scorer if self.pack else None
         self._workspaces = Workspaces(
@@ -103,6 +103,7 @@ class Engine:
             custom,
             memory=memory.free,
             expands_to=chosen.expands_to,
+            tuned=kernels != "transformers",
             progress=progress,
         )
         return cls(files, chosen, files.fit_context(max_context, memory), progress, remember_costs)

@@ -1,6 +1,7 @@
 """Tiny random checkpoints and scripted drafters."""
 
 import json
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -30,6 +31,49 @@ FAMILIES = {
     },
     "qwen3": {"family": "qwen3", "head_dim": 24, "dtype": torch.bfloat16, "shard": "40KB"},
     "qwen3, biases": {"family": "qwen3", "head_dim": 16, "attention_bias": True},
+    "gpt2": {"family": "gpt2", "n_inner": 77},
+    "gpt_neox": {"family": "gpt_neox", "rotary_pct": 0.4},
+    "gpt_neox, sequential": {
+        "family": "gpt_neox",
+        "rotary_pct": 1.0,
+        "use_parallel_residual": False,
+        "attention_bias": False,
+    },
+    "gemma3": {
+        "family": "gemma3_text",
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 9,
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "dtype": torch.bfloat16,
+    },
+    "smollm3": {
+        "family": "smollm3",
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 11,
+    },
+    "phi3": {
+        "family": "phi3",
+        "sliding_window": 50,
+        "max_position_embeddings": 2048,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.6,
+            "short_factor": [1.0, 1.5, 2.0],
+            "long_factor": [2.0, 4.0, 8.0],
+        },
+    },
+    "granite": {
+        "family": "granite",
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+        "attention_bias": True,
+    },
 }
 PROMPT = "the cat sat on a mat and the cat ran"
 PROSE = "one two three red fox user assistant the cat sat on a mat and ran to it 日本語 😀 é "
@@ -76,9 +120,14 @@ def save_model(
         "max_position_embeddings": 512,
         "initializer_range": 0.15,
         "eos_token_id": None,
+        "pad_token_id": None,
     }
+    if family in ("gpt2", "gpt_neox"):  # whose queries share no keys
+        changes["num_key_value_heads"] = (settings | changes)["num_attention_heads"]
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **deepcopy(settings | changes))
+    )
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start constant, which would hide faults
             parameter.data += 0.2 * torch.randn_like(parameter)

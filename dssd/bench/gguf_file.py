@@ -7,10 +7,12 @@ from typing import Any
 import gguf
 import numpy as np
 
-from dssd.kernels.protocol import Attention
+from dssd.errors import InputError
+from dssd.kernels.protocol import Attention, Rope
+from dssd.model.architecture import ropes_by_layer_type
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.gguf import settings, types
-from dssd.model.gguf.weights import ROPE_FACTORS, rotary_order, tensor_names
+from dssd.model.gguf.weights import LONG_ROPE, REORDERED, ROPE_FACTORS, rotary_order, tensor_names
 from dssd.model.weights import SafetensorsWeights, rounded_type
 from dssd.progress import Progress
 
@@ -34,13 +36,21 @@ def write_gguf(
     checkpoint: Checkpoint, path: Path, rounding: str | None, pre: str = "gpt-2"
 ) -> None:
     """llama.cpp is given ids, so its way to cut up a text, `pre`, need not be the model's."""
-    config, shape = checkpoint.config, checkpoint.attention
-    family = "llama" if config.model_type == "mistral" else config.model_type
-    writer = gguf.GGUFWriter(path, family, use_temp_file=True)
-    for theirs, ours in settings.CONFIG.items():
-        value = checkpoint.context if theirs == "context_length" else getattr(config, ours)
-        (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(
-            f"{family}.{theirs}", value
+    config, shape, family = checkpoint.config, checkpoint.attention, checkpoint.family
+    if family is None:
+        raise InputError(f"DSSD cannot write {checkpoint.name} as a GGUF file for llama.cpp.")
+    names = {model_type: name for name, (model_type, _) in settings.ARCHITECTURES.items()}
+    architecture = names.get(config.model_type, "llama")
+    writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    keys = settings.ARCHITECTURES[architecture][1] | settings.OPTIONAL.get(architecture, {})
+    derived = {"context_length": checkpoint.context, "feed_forward_length": family.mlp}
+    for theirs, ours in keys.items():
+        value = derived.get(theirs) or getattr(config, ours)
+        value = float(value) if "scale" in theirs else value
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
+        value = list(map(bool, value)) if isinstance(value, list) else value
+        writer.add_key_value(
+            f"{architecture}.{theirs}", value, kind or gguf.GGUFValueType.get_type(value)
         )
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head_dim)
@@ -50,17 +60,22 @@ def write_gguf(
         writer.add_sliding_window_pattern(
             [n in shape.windows for n in range(config.num_hidden_layers)]
         )
-    _add_rope(writer, config.rope_parameters, shape)
+    for layer_type, rope in ropes_by_layer_type(config).items():
+        if layer_type == "sliding_attention":
+            writer.add_rope_freq_base_swa(rope["rope_theta"])
+        else:
+            _add_rope(writer, rope, shape)
     _add_tokenizer(writer, checkpoint, pre)
 
-    weights = SafetensorsWeights(checkpoint.folder, config)
-    for theirs, ours in tensor_names(config.num_hidden_layers).items():
+    weights = SafetensorsWeights(checkpoint.folder, config, family, checkpoint.adapter)
+    for theirs, ours in tensor_names(family, config.num_hidden_layers).items():
         if (tensor := weights.stored(ours)) is None:
             continue
-        if family == "llama" and (".q_proj." in ours or ".k_proj." in ours):
+        part = family.part(ours)
+        if architecture in REORDERED and part in ("q", "k"):
             tensor = tensor[np.argsort(rotary_order(len(tensor), shape.head_dim))]
-        type_ = (rounding and rounded_type(rounding, ours, tensor.shape)) or weights.type
-        if tensor.ndim == 1:
+        type_ = (rounding and rounded_type(rounding, part, tensor.shape)) or weights.type
+        if tensor.ndim == 1 or part == "positions":
             writer.add_tensor(theirs, tensor.float().numpy())
         else:
             raw = types.encode(type_, tensor)
@@ -72,13 +87,16 @@ def write_gguf(
 
 
 def _add_rope(writer: Any, rope: dict[str, Any], shape: Attention) -> None:
-    writer.add_rope_dimension_count(shape.head_dim)
+    writer.add_rope_dimension_count(2 * len(shape.rope.frequencies) or shape.head_dim)
     writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] == "llama3":
-        factors = (
-            Attention.rotary_frequencies(shape.head_dim, rope["rope_theta"]) / shape.frequencies
-        )
-        writer.add_tensor(ROPE_FACTORS, factors.numpy())
+        usual = Rope.usual(shape.head_dim, rope["rope_theta"])
+        writer.add_tensor(ROPE_FACTORS, (usual.frequencies / shape.rope.frequencies).numpy())
+    elif rope["rope_type"] == "longrope":
+        for name, ours in LONG_ROPE.items():
+            writer.add_tensor(name, np.array(rope[ours], np.float32))
+        writer.add_rope_scaling_attn_factors(shape.rope.amplitude)
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     elif rope["rope_type"] != "default":
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         for theirs, ours in settings.ROPE.items():

@@ -9,6 +9,7 @@ import transformers
 
 from dssd.bench.records import Measurement
 from dssd.model.checkpoint import Checkpoint
+from dssd.model.transformers_model import load_in_transformers
 from dssd.progress import Progress
 
 
@@ -30,7 +31,6 @@ class TransformersEngine:
         self, model: str, assistant: str | None, setup: Mapping[str, Any], progress: Progress
     ) -> None:
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         torch.set_num_threads(setup["threads"])
         self._model, sampling = self._load(model, setup["device"]), dict(setup["sampling"])
         self._seed = sampling.pop("seed")
@@ -43,17 +43,7 @@ class TransformersEngine:
 
     @staticmethod
     def _load(name: str, device: str) -> Any:
-        checkpoint = Checkpoint(name)
-        _ = (
-            checkpoint.weights
-        )  # which downloads them, so that it reads the very files that DSSD does
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder.path,
-            dtype=torch.bfloat16,
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-        return model.to(device)
+        return load_in_transformers(Checkpoint(name), torch.bfloat16).to(device)
 
     def version(self) -> str:
         return f"transformers {transformers.__version__}"

@@ -10,7 +10,8 @@ from dssd.errors import InputError
 from dssd.files import check_writable, is_stream
 from dssd.serving import defaults
 
-LOADING = ("device", "draft_model", "pack", "custom_drafters", "max_context")  # for `Engine.load`
+# For `Engine.load`.
+LOADING = ("device", "kernels", "draft_model", "pack", "custom_drafters", "max_context")
 SMALLEST_OUTPUT = 1000  # bytes
 
 
@@ -119,6 +120,8 @@ def make_parser() -> argparse.ArgumentParser:
         add("-t", "--temperature", type=float, metavar="T", help="0, the default, is greedy")
         add("--draft-model", type=_draft_model, metavar="MODEL", help="or none (the pack's)")
         add("--pack", help="a pack's folder or Hub repository, a model whose pack to use, or none")
+        about = "the tuned ones where there are any, or else transformers (auto)"
+        add("--kernels", choices=("auto", "reference", "transformers"), help=about)
         add("--max-context", type=int, metavar="N", help="tokens of prompt and answer together")
 
     for command in (demo, generate, bench):

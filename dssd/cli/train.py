@@ -16,6 +16,8 @@ def run(args: argparse.Namespace) -> None:
     for layer, fit in pack.exits.items():
         shares = f"{fit.top_1:.0%} for the first choice, {fit.top_4:.0%} within four"
         print(f"Held-out accuracy at exit layer {layer}: {shares}.")
+    if not pack.head:
+        print("This model runs through transformers, so its pack has phrases and no exit head.")
     print(terminal.printable(f"Saved the pack in {folder}"))
     if pack.private:
         print("It holds text from your prompts. Share it only where you would share them.")

@@ -14,11 +14,10 @@ from dssd.drafters.head import CONTEXT_TOKENS
 from dssd.drafters.protocol import SOURCES
 from dssd.errors import InputError
 from dssd.kernels.memory import Memory
-from dssd.model.architecture import count_weights
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import SPARE_SLOTS
 from dssd.pack.finding import find_pack
-from dssd.pack.stored import Pack
+from dssd.pack.stored import Pack, TrainedHead
 from dssd.progress import Progress, silent
 from dssd.records.parts import Setup
 
@@ -48,10 +47,11 @@ class ModelFiles:
         memory: float,
         expands_to: torch.dtype | None = None,
         public: bool = False,
+        tuned: bool = True,
         progress: Progress = silent,
     ) -> "ModelFiles":
         """Download what is missing, unless the weights alone would need more than `memory`."""
-        checkpoint = Checkpoint(model, progress)
+        checkpoint = Checkpoint(model, progress, tuned)
         _ = ModelFiles(checkpoint).sampling  # so that a bad setting costs no download
         draft = Checkpoint(draft_model, progress) if draft_model else None
         if draft:
@@ -75,10 +75,20 @@ class ModelFiles:
         return Options.of_checkpoint(checkpoint.generation_settings, checkpoint.generation_file)
 
     @property
+    def head(self) -> TrainedHead | None:
+        """The pack's, if the model's kernels can run it."""
+        return self.pack.head if self.pack and self.checkpoint.family else None
+
+    @property
     def drafters(self) -> dict[str, tuple[str, ...]]:
         """The names of those that there are, with their sources."""
         pack = self.pack
-        has = {"copy": True, "head": pack, "phrase": pack and pack.phrases, "draft": self.draft}
+        has = {
+            "copy": True,
+            "head": self.head,
+            "phrase": pack and pack.phrases,
+            "draft": self.draft,
+        }
         built_in = {name: sources for name, sources in SOURCES.items() if has[name]}
         return built_in | {name: each.sources for name, each in self.custom.items()}
 
@@ -86,6 +96,8 @@ class ModelFiles:
         draft = self.draft.label if self.draft else None
         names = tuple(self.drafters)
         lender = self.pack.model["name"] if self.pack and self.borrowed else None
+        if not self.checkpoint.family:
+            device = replace(device, kernels="transformers", notice=None)
         return replace(
             device,
             model=self.checkpoint.label,
@@ -93,7 +105,7 @@ class ModelFiles:
             drafters=names,
             draft_model=draft,
             pack_from=lender,
-            notice=" ".join(filter(None, (device.notice, self.checkpoint.notice))) or None,
+            notice=" ".join(filter(None, (device.notice, *self.checkpoint.notices))) or None,
         )
 
     def memory(self, context: int) -> int:
@@ -115,20 +127,20 @@ class ModelFiles:
     def _fixed_bytes(self) -> int:
         config = self.checkpoint.config
         size = self._weight_bytes(self.checkpoint) + WORD_BYTES * config.vocab_size
-        if not (self.expands_to or self.checkpoint.attention.half_cache):
+        if self.checkpoint.family and not (self.expands_to or self.checkpoint.attention.half_cache):
             size += config.vocab_size * config.hidden_size  # a CPU's screen of the output matrix
         if draft := self.draft:
-            weights, words = draft.weights, draft.config.vocab_size * draft.config.hidden_size
+            weights = draft.weights
             size += WORD_BYTES * draft.config.vocab_size
-            if draft.attention.half_cache:
+            if draft.attention.half_cache or not draft.family:
                 size += self._weight_bytes(draft)
             else:  # all int8, with the embedding once more as it was saved
-                size += count_weights(draft.config, draft.attention, tied=True)
-                size += words * weights.bytes // weights.count
-        if pack := self.pack:  # the head as it was read and as the kernels hold it, and its tokens
-            size += 2 * sum(part.weight.nbytes for part in pack.head.parts().values())
-            size += (len(pack.frequent) + 4 * CONTEXT_TOKENS) * config.hidden_size
-            size += sum(each.nbytes for each in vars(pack.phrases).values()) if pack.phrases else 0
+                size += draft.multiplied + draft.words * weights.bytes // weights.count
+        if head := self.head:  # as it was read and as the kernels hold it, and its tokens
+            size += 2 * sum(part.weight.nbytes for part in head.weights.parts().values())
+            size += (len(head.frequent) + 4 * CONTEXT_TOKENS) * config.hidden_size
+        if phrases := self.pack and self.pack.phrases:
+            size += sum(each.nbytes for each in vars(phrases).values())
         return int(size)
 
     def _weight_bytes(self, model: Checkpoint) -> int:
@@ -141,9 +153,9 @@ class ModelFiles:
             halved = model.attention.half_cache and not self.expands_to
             size += model.config.num_hidden_layers * model.attention.bytes_per_slot // (1 + halved)
             size += 4 * (model.config.hidden_size + model.attention.head_dim)  # state, rotation
-        if pack := self.pack:  # the states at its exits, and the head's own estimate and cache
-            size += 4 * self.checkpoint.config.hidden_size * (len(pack.head.layers_read) + 1)
-            size += pack.shape.attention.bytes_per_slot
+        if head := self.head:  # the states at its exits, and the head's own estimate and cache
+            size += 4 * self.checkpoint.config.hidden_size * (len(head.weights.layers_read) + 1)
+            size += head.shape.attention.bytes_per_slot
         return int(size)
 
 

@@ -39,14 +39,14 @@ class RequestBuilder:
 
     def __init__(self, files: ModelFiles, context: int) -> None:
         self._files, self._context, self._sources = files, context, files.drafters
-        checkpoint, pack = files.checkpoint, files.pack
+        checkpoint, head = files.checkpoint, files.head
         self._defaults, self._vocabulary = files.sampling, checkpoint.config.vocab_size
         self._encoder = PromptEncoder(checkpoint.tokenizer, context)
         self.reserved = tuple(self._encoder.reserved.aliases)
         self.labels = TokenLabels(checkpoint.tokenizer, frozenset(self.reserved))
         self.drafters = tuple(self._sources)
-        self.exit_layers = tuple(sorted(pack.exits)) if pack else ()
-        self.exit_layer = fastest_exit(pack, checkpoint.config.num_hidden_layers) if pack else None
+        self.exit_layers = tuple(sorted(head.exits)) if head else ()
+        self.exit_layer = fastest_exit(head, checkpoint.config.num_hidden_layers) if head else None
 
     def build(self, prompt: Prompt, options: Mapping[str, Any]) -> Request:
         asked = Options.parse(options)
@@ -132,6 +132,8 @@ class RequestBuilder:
     def _choose_drafters(self, asked: Options) -> list[str | Drafter]:
         chosen: list[str | Drafter] = []
         for drafter in as_list(self.drafters if asked.drafters is None else asked.drafters):
+            if drafter == "head" and not self._files.checkpoint.family:
+                raise InputError("A model that runs through transformers has no exit head.")
             if drafter in ("head", "phrase") and drafter not in self.drafters:
                 part = "exit head" if drafter == "head" else "phrase table"
                 name = self._files.checkpoint.name

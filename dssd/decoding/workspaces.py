@@ -12,6 +12,7 @@ from dssd.drafters.head import HeadNetwork, HeadWeights
 from dssd.drafters.neural import NeuralDrafter
 from dssd.drafters.phrase import PhraseDrafter
 from dssd.drafters.protocol import Drafter
+from dssd.model.loading import AnyModel
 from dssd.model.runner import Runner
 from dssd.model.transformer import Model
 from dssd.pack.stored import Pack
@@ -28,15 +29,17 @@ class _Workspace:
 class Workspaces:
     def __init__(
         self,
-        model: Model,
+        model: AnyModel,
         pack: Pack | None,
-        draft: Model | None,
+        draft: AnyModel | None,
         context: int,
         custom: Mapping[str, DrafterClass] = {},
     ) -> None:
         self._custom = custom
-        self._model, self._pack, self._draft, self._context = model, pack, draft, context
-        self._head = HeadWeights(model, pack) if pack else None
+        self._model, self._draft, self._context = model, draft, context
+        self._head = None
+        if pack and pack.head and isinstance(model, Model):
+            self._head = HeadWeights(model, pack.head)
         self._phrases = pack.phrases if pack else None
         # Each open stream has a workspace to itself. Usually one serves them all.
         self._idle: deque[_Workspace] = deque(maxlen=1)
@@ -82,7 +85,7 @@ class Workspaces:
             self._idle.append(space)
 
     def _new_workspace(self) -> _Workspace:
-        exits = self._pack.head.layers_read if self._pack else []
+        exits = self._head.head.layers_read if self._head else []
         space = _Workspace(Runner(self._model, self._context, exits))
         if self._draft:
             space.draft = DraftNetwork(self._draft, self._context, self._model.vocab)

@@ -12,9 +12,9 @@ from dssd.errors import InputError
 from dssd.kernels.layout import TOKEN, chain
 from dssd.kernels.protocol import Floats
 from dssd.model.checkpoint import Checkpoint
+from dssd.model.loading import AnyModel
 from dssd.model.runner import Runner
 from dssd.model.tokenizer import same_words
-from dssd.model.transformer import Model
 
 SHARPNESS = 1.3  # its likeliest token is the larger model's greedy pick more often than it says
 CATCH_UP = 4  # this many unread tokens share the root's pass
@@ -29,7 +29,7 @@ class DraftNetwork:
     sources: tuple[str, ...] = SOURCES["draft"]
     coverage, fastest_call = 0.95, math.inf
 
-    def __init__(self, model: Model, context: int, vocabulary: int) -> None:
+    def __init__(self, model: AnyModel, context: int, vocabulary: int) -> None:
         """`context` and `vocabulary` are the larger model's. Either may exceed this one's."""
         self._context = min(context, model.checkpoint.context)
         self._runner, self._vocabulary = Runner(model, self._context), model.vocab

@@ -18,8 +18,8 @@ from dssd.kernels.layout import PREVIOUS
 from dssd.kernels.protocol import Activations, Floats, Linear, Matrix, Ops, Table
 from dssd.model.head import estimate_final
 from dssd.model.runner import CHUNK_ROWS, MAX_TREE, Runner, chunks
-from dssd.model.transformer import Layer, Model, forward, read_layer, read_output
-from dssd.pack.stored import Pack
+from dssd.model.transformer import Layer, Model, read_layer, read_output
+from dssd.pack.stored import TrainedHead
 from dssd.records.generation import shared_length
 
 CONTEXT_TOKENS = 512  # the newest rare tokens of the text, scored beside the frequent ones
@@ -32,24 +32,24 @@ def rarity(rows: NDArray[np.int64], frequent: int) -> Floats:
     return shares**2
 
 
-def fastest_exit(pack: Pack, depth: int) -> int:
+def fastest_exit(trained: TrainedHead, depth: int) -> int:
     """The exit layer that should give the most tokens for the weights that a round reads."""
 
     def speed(layer: int) -> float:
-        tokens = sum(pack.exits[layer].top_1 ** drafts for drafts in range(CALLS + 1))
+        tokens = sum(trained.exits[layer].top_1 ** drafts for drafts in range(CALLS + 1))
         return tokens / (1 + CALLS * layer / depth / 2)  # int8 layers cost half
 
-    return max(pack.exits, key=speed)
+    return max(trained.exits, key=speed)
 
 
 class HeadWeights:
     """What drafting reads. All is int8, the early layers too, which halves a call's cost."""
 
-    def __init__(self, model: Model, pack: Pack) -> None:
+    def __init__(self, model: Model, trained: TrainedHead) -> None:
         matrix, output = model.kernels.matrix, read_output(model.checkpoint)
-        self.pack, self._model = pack, model
-        self.head = pack.head.map(matrix)
-        self.frequent = matrix(replace(output, weight=output.weight[pack.frequent]).quantized())
+        self.trained, self.model = trained, model
+        self.head = trained.weights.map(matrix)
+        self.frequent = matrix(replace(output, weight=output.weight[trained.frequent]).quantized())
         # Of the output matrix's own type, so that its rows can be copied in as they are.
         self.blank_output = replace(output, weight=output.weight[[0] * CONTEXT_TOKENS])
         self._early: dict[int, Layer[Matrix]] = {}
@@ -57,8 +57,8 @@ class HeadWeights:
     def early_layers(self, count: int) -> list[Layer[Matrix]]:
         """Made when first wanted, since most runs exit at layer 0."""
         for index in sorted(set(range(count)) - set(self._early)):
-            layer = read_layer(self._model.checkpoint, index)
-            self._early[index] = layer.map(Linear.quantized).map(self._model.kernels.matrix)
+            layer = read_layer(self.model.checkpoint, index)
+            self._early[index] = layer.map(Linear.quantized).map(self.model.kernels.matrix)
         return [self._early[index] for index in range(count)]
 
 
@@ -66,7 +66,7 @@ class ShortList:
     """The tokens that the head scores. The whole vocabulary would cost more than all else."""
 
     def __init__(self, model: Model, weights: HeadWeights) -> None:
-        self._model, frequent = model, weights.pack.frequent.tolist()
+        self._model, frequent = model, weights.trained.frequent.tolist()
         self._frequent = {token: row for row, token in enumerate(frequent)}
         self._tokens = np.array(frequent + [0] * CONTEXT_TOKENS)
         self._rarity = rarity(np.arange(len(self._tokens)), len(frequent))
@@ -109,17 +109,17 @@ class HeadNetwork:
     fastest_call = math.inf
 
     def __init__(self, weights: HeadWeights, runner: Runner, exit_layer: int) -> None:
-        model, pack = runner.model, weights.pack
+        model, trained = weights.model, weights.trained
         kernels, layers = model.kernels, weights.early_layers(exit_layer)
-        self.coverage, self._calibration = pack.coverage, pack.exits[exit_layer]
+        self.coverage, self._calibration = trained.coverage, trained.exits[exit_layer]
         self._short_list = ShortList(model, weights)
-        cache = kernels.cache(pack.shape.attention, 1, runner.slots)
+        cache = kernels.cache(trained.shape.attention, 1, runner.slots)
         estimates = kernels.table(runner.slots, model.hidden)
         exits = {at: table for at, table in runner.exits.items() if at == exit_layer}
 
         def exit_early(ops: Ops) -> list[Activations]:
             for at, table in exits.items():
-                ops.store(table, *forward(ops, model.embedding, layers, runner.cache, [at]))
+                ops.store(table, *model.forward(ops, runner.cache, [at], layers))
             return []
 
         def run_head(finals: Table, middle: Mapping[int, Table], ops: Ops) -> list[Activations]:
@@ -136,7 +136,7 @@ class HeadNetwork:
 
         self._exit_early = kernels.compile(exit_early, 1) if exits else None
         # After a verified token the head reads the true states; after a draft, its estimate.
-        middle = {at: runner.exits[at] for at in pack.head.from_middle}
+        middle = {at: runner.exits[at] for at in trained.weights.from_middle}
         self._follow = kernels.compile(partial(run_head, runner.finals, middle), CHUNK_ROWS)
         self._score = kernels.compile(score, 1)
         self._run_ahead = kernels.compile(

@@ -19,8 +19,8 @@ from dssd.records.parts import Setup
 
 def choose_kernels(device: str = "auto", kernels: str = "auto") -> Kernels:
     """The tuned kernels for a device where there are some, or else the reference."""
-    if kernels not in ("auto", "reference"):
-        raise InputError(f"kernels must be 'auto' or 'reference', not {kernels!r}.")
+    if kernels not in ("auto", "reference", "transformers"):
+        raise InputError(f"kernels must be 'auto', 'reference' or 'transformers', not {kernels!r}.")
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:

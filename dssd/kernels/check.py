@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from dssd.kernels.layout import POSITION, branches, chain
-from dssd.kernels.protocol import Activations, Attention, Floats, Kernels, Linear, Ops
+from dssd.kernels.protocol import Activations, Attention, Floats, Kernels, Linear, Norm, Ops, Rope
 from dssd.kernels.reference import ReferenceKernels, pick_on_host
 from dssd.sampling import Sampler
 
@@ -20,24 +20,27 @@ SAMPLER = Sampler(temperature=1.5, top_k=30, top_p=0.9, repetition_penalty=1.2, 
 def _run(kernels: Kernels) -> tuple[Floats, list[int], Floats, Floats]:
     """A tree's logits and picks, a next token's logits after it, and those without any tree."""
     generator = torch.Generator().manual_seed(0)
-    shape = Attention(4, 2, 16, Attention.rotary_frequencies(16, 1e4))
+    shape = Attention(4, 2, 16, Rope.usual(16, 1e4))
 
     def linear(outputs: int, inputs: int) -> Linear:
         weight = torch.randn(outputs, inputs, generator=generator) / inputs**0.5
-        return Linear(weight, norm=1 + torch.rand(inputs, generator=generator))
+        return Linear(weight, norm=Norm(1 + torch.rand(inputs, generator=generator)))
 
-    words, mix = linear(VOCABULARY, HIDDEN), linear(2 * HIDDEN, 64)
+    words, mix, square = linear(VOCABULARY, HIDDEN), linear(2 * HIDDEN, 64), linear(HIDDEN, HIDDEN)
+    layer_norm = Norm(torch.ones(HIDDEN), bias=square.weight[0], centred=True)
     parts = (
         replace(words, weight=words.weight.bfloat16(), looked_up=True),
         linear(128, HIDDEN),
-        mix.quantized(),
+        replace(mix.quantized(), activation="silu", gated=True),
+        replace(square, norm=layer_norm, activation="gelu", result_norm=square.norm),
     )
-    table, qkv, gated = map(kernels.matrix, (*parts[:2], replace(parts[2], gated=True)))
+    table, qkv, gated, normed = map(kernels.matrix, parts)
     cache, states = kernels.cache(shape, 1, PREFIX + 4), kernels.table(PREFIX + 4, HIDDEN)
 
     def compute(ops: Ops) -> list[Activations]:
         x = ops.embed(table)
-        ops.store(states, ops.linear(ops.attend(ops.linear(x, qkv), cache, 0), gated, residual=x))
+        x = ops.linear(ops.attend(ops.linear(x, qkv), cache, 0), gated, residual=x)
+        ops.store(states, ops.linear(x, normed, residual=x))
         return [ops.linear(ops.load(states), table)]
 
     program = kernels.compile(compute, PREFIX)

@@ -10,13 +10,13 @@ Matrices, caches, tables and activations are opaque: only the kernels that made 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dssd.kernels.layout import SLOT, Layout
+from dssd.kernels.layout import SLOT, TOKEN, Layout
 from dssd.kernels.memory import Memory
 from dssd.sampling import Sampler
 
@@ -32,16 +32,35 @@ Program = Callable[[Layout], list[Floats]]
 Mover = Callable[[Sequence[int], int], None]
 
 
+type Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`x / rms(x) * weight + bias`. A LayerNorm is `centred`: it takes the mean from x first."""
+
+    weight: torch.Tensor
+    eps: float = 1e-5
+    bias: torch.Tensor | None = None
+    centred: bool = False
+
+    def map(self, convert: Callable[[torch.Tensor], Any]) -> "Norm":
+        bias = None if self.bias is None else convert(self.bias)
+        return replace(self, weight=convert(self.weight), bias=bias)
+
+
 @dataclass(frozen=True)
 class Linear:
-    """`rms_norm(x) * norm @ weight.T * scale + bias`, with each absent part left out."""
+    """`result_norm(activation(norm(x) @ weight.T * scale + bias))`, with each absent part left out.
+    Kernels fuse what they can, and run the rest as steps of their own."""
 
     weight: Weight  # [outputs, inputs]. A tensor is bfloat16, float16, float32 or int8.
     bias: torch.Tensor | None = None  # [outputs]
     scale: torch.Tensor | None = None  # [outputs]
-    norm: torch.Tensor | None = None  # [inputs]
-    eps: float = 1e-5
-    gated: bool = False  # the result is silu(first half of the outputs) * second half
+    norm: Norm | None = None
+    activation: Activation | None = None
+    gated: bool = False  # the first half of the outputs is activated, and multiplies the second
+    result_norm: Norm | None = None
     looked_up: bool = False  # `embed` or `copy_rows` may read or write single rows of it
 
     def quantized(self) -> "Linear":
@@ -59,20 +78,47 @@ class Linear:
             return self
         return replace(self, weight=self.weight.float().to(dtype))
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, torch.Tensor)}
+    def map(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Linear":
+        """With each of its tensors converted."""
+        parts: dict[str, Any] = {
+            name: part.map(convert) if isinstance(part, Norm) else convert(part)
+            for name, part in vars(self).items()
+            if isinstance(part, torch.Tensor | Norm)
+        }
+        return replace(self, **parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotary positions, on as many of a head's first dimensions as it has frequencies for."""
+
+    frequencies: torch.Tensor  # [dimensions / 2], in radians per position
+    amplitude: float = 1.0
+
+    @staticmethod
+    def usual(dimensions: int, theta: float) -> "Rope":
+        return Rope(1 / theta ** (torch.arange(0, dimensions, 2) / dimensions))
+
+    def rotations(self, positions: int) -> torch.Tensor:
+        """[positions, dimensions]: the cosines, then the sines."""
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * self.frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
+
+
+NO_ROPE = Rope(torch.zeros(0))
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Grouped-query attention with rotary positions, in all of a model's layers."""
+    """Grouped-query attention, in all of a model's layers."""
 
     heads: int
     kv_heads: int
     head_dim: int
-    frequencies: torch.Tensor  # [head_dim / 2], in radians per position
-    amplitude: float = 1.0
+    rope: Rope = NO_ROPE
+    other_ropes: Mapping[int, Rope] = field(default_factory=dict)  # by layer
     windows: Mapping[int, int] = field(default_factory=dict)  # by layer: the most keys a row sees
+    scale: float | None = None  # of the scores, if it is not the usual one
     # float32 [layers, 2, head_dim]: an RMS norm for each query and key, before it is rotated
     norms: torch.Tensor | None = None
     eps: float = 1e-6
@@ -83,17 +129,18 @@ class Attention:
         """Of one layer's key and value."""
         return 2 * self.kv_heads * self.head_dim * 4
 
+    @property
+    def score_scale(self) -> float:
+        return float(self.head_dim**-0.5) if self.scale is None else self.scale
+
     def window(self, layer: int) -> int:
         return self.windows.get(layer, 2**30)
 
-    @staticmethod
-    def rotary_frequencies(head_dim: int, theta: float) -> torch.Tensor:
-        return 1 / theta ** (torch.arange(0, head_dim, 2) / head_dim)
-
-    def rotations(self, positions: int) -> torch.Tensor:
-        """[positions, head_dim]: the cosines, then the sines."""
-        angles = torch.arange(positions, dtype=torch.float32)[:, None] * self.frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
+    def rotations(self, layers: int, positions: int, device: Any = "cpu") -> list[torch.Tensor]:
+        """By layer. Those with the same RoPE share a table."""
+        ropes = [self.other_ropes.get(layer, self.rope) for layer in range(layers)]
+        tables = {rope: rope.rotations(positions).to(device) for rope in set(ropes)}
+        return [tables[rope] for rope in ropes]
 
 
 class Picker(Protocol):
@@ -111,8 +158,14 @@ class Picker(Protocol):
 class Ops(Protocol):
     """The operations of one pass. Activations are float32 [rows, width]."""
 
-    def embed(self, matrix: Matrix) -> Activations:
-        """The matrix's row for each token."""
+    def embed(
+        self,
+        matrix: Matrix,
+        column: int = TOKEN,
+        scale: float = 1.0,
+        residual: Activations | None = None,
+    ) -> Activations:
+        """The matrix's rows that this column of the layout names, times `scale`, and `residual`."""
 
     def linear(
         self, x: Activations, matrix: Matrix, residual: Activations | None = None

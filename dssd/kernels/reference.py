@@ -5,63 +5,100 @@ agree within rounding, not bitwise.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dssd.kernels.layout import PATH, POSITION, PREFIX, SEQUENCE, SLOT, TOKEN, Layout, path_of
 from dssd.kernels.memory import Memory, host_memory
-from dssd.kernels.protocol import Attention, Floats, Linear, Mover, Ops, Picker, Program
+from dssd.kernels.protocol import (
+    Activation,
+    Attention,
+    Floats,
+    Linear,
+    Mover,
+    Norm,
+    Ops,
+    Picker,
+    Program,
+)
 from dssd.sampling import Sampler
 
 
 @dataclass(frozen=True)
 class ReferenceCache:
     attention: Attention
-    rotations: Tensor  # [slots, head_dim]
+    rotations: list[Tensor]  # by layer: [slots, rotated dimensions]
     keys: Tensor  # [layers, sequences, slots, kv_heads, head_dim]
     values: Tensor
     norms: Tensor | None  # the attention's, on the device
+
+    def by_slot(self) -> list[Tensor]:
+        """Views of the first sequence, with the slots first."""
+        return [each[:, 0].transpose(0, 1) for each in (self.keys, self.values)]
+
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+def normalise(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.centred:
+        x = x - x.mean(dim=-1, keepdim=True)
+    x = F.rms_norm(x, x.shape[-1:], norm.weight.float(), norm.eps)
+    return x if norm.bias is None else x + norm.bias
 
 
 class ReferenceOps:
     """Computes each operation at once, for one layout."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._batch = cache(partial(_batch, layout, device))
+        self.layout, self._batch = layout, cache(partial(as_batch, layout, device))
         self._rows = torch.from_numpy(layout).to(device, torch.int64)
 
-    def embed(self, matrix: Linear) -> Tensor:
-        return matrix.weight[self._rows[:, TOKEN]].float()
+    def embed(
+        self,
+        matrix: Linear,
+        column: int = TOKEN,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = matrix.weight[self._rows[:, column]].float() * scale
+        return x if residual is None else x + residual
 
     def linear(self, x: Tensor, matrix: Linear, residual: Tensor | None = None) -> Tensor:
-        if matrix.norm is not None:
-            x = F.rms_norm(x, x.shape[-1:], matrix.norm.float(), matrix.eps)
-        x = F.linear(x, matrix.weight.float())
+        x = F.linear(normalise(x, matrix.norm), matrix.weight.float())
         if matrix.scale is not None:
             x = x * matrix.scale
         if matrix.bias is not None:
             x = x + matrix.bias
-        if matrix.gated:
-            gate, up = x.chunk(2, dim=-1)
-            x = F.silu(gate) * up
+        x, *up = x.chunk(1 + matrix.gated, dim=-1)
+        if matrix.activation:
+            x = ACTIVATIONS[matrix.activation](x)
+        x = normalise(x * up[0] if up else x, matrix.result_norm)
         return x if residual is None else x + residual
 
     def attend(self, qkv: Tensor, cache: ReferenceCache, layer: int) -> Tensor:
         shape, rows = cache.attention, self._rows
         heads = qkv.unflatten(1, (-1, shape.head_dim))
-        cos, sin = cache.rotations[rows[:, POSITION], None].chunk(2, dim=-1)
+        cos, sin = cache.rotations[layer][rows[:, POSITION], None].tensor_split(2, dim=-1)
         turned = heads[:, : -shape.kv_heads]
         if cache.norms is not None:
             norms = cache.norms[layer, [0] * shape.heads + [1] * shape.kv_heads]
             turned = F.rms_norm(turned, (shape.head_dim,), eps=shape.eps) * norms
-        low, high = turned.chunk(2, dim=-1)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        low, high, rest = turned.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
         cache.keys[layer, rows[:, SEQUENCE], rows[:, SLOT]] = rotated[:, shape.heads :]
         cache.values[layer, rows[:, SEQUENCE], rows[:, SLOT]] = heads[:, -shape.kv_heads :]
 
@@ -74,6 +111,7 @@ class ReferenceOps:
             cache.keys[layer, :sequences, :slots].transpose(1, 2),
             cache.values[layer, :sequences, :slots].transpose(1, 2),
             attn_mask=visible[:, None],
+            scale=shape.score_scale,
             enable_gqa=True,
         )
         return mixed.transpose(1, 2)[rows[:, SEQUENCE], place].flatten(1)
@@ -85,14 +123,17 @@ class ReferenceOps:
         return table[self._rows[:, column]]
 
 
-def _batch(layout: Layout, device: torch.device, window: int) -> tuple[Tensor, Tensor]:
-    """Each row's place in its sequence, and the mask [sequences, places, slots]."""
+def as_batch(layout: Layout, device: torch.device, windows: ArrayLike) -> tuple[Tensor, Tensor]:
+    """Each row's place in its sequence, and the mask [sequences, places, slots]. `windows` is the
+    most keys that a row sees, for all rows or for each."""
     _, first, inverse = np.unique(layout[:, SEQUENCE], return_index=True, return_inverse=True)
     places = np.arange(len(layout)) - first[inverse]
     slots = max(layout[:, PREFIX].max(), layout[:, PATH:].max() + 1)
     visible = np.zeros((layout[:, SEQUENCE].max() + 1, places.max() + 1, slots), bool)
     visible[:, :, 0] = True  # padding must see something
-    for row, place in zip(layout, places, strict=True):
+    for row, place, window in zip(
+        layout, places, np.broadcast_to(windows, len(layout)), strict=True
+    ):
         seen = visible[row[SEQUENCE], place]
         seen[0] = False
         seen[max(0, row[POSITION] + 1 - window) : row[PREFIX]] = True
@@ -146,7 +187,7 @@ class TorchMemory:
     ) -> ReferenceCache:
         shape = (layers, sequences, slots, attention.kv_heads, attention.head_dim)
         keys, values = (torch.zeros(shape, device=self.device) for _ in range(2))
-        rotations = attention.rotations(slots).to(self.device)
+        rotations = attention.rotations(layers, slots, self.device)
         norms = None if attention.norms is None else attention.norms.to(self.device)
         return ReferenceCache(attention, rotations, keys, values, norms)
 
@@ -167,21 +208,16 @@ class ReferenceKernels(TorchMemory):
         self.device, self.notice = device, notice
 
     def matrix(self, linear: Linear) -> Linear:
-        parts = (linear := linear.expanded()).tensors().items()
-        moved: dict[str, Any] = {name: part.to(self.device, copy=True) for name, part in parts}
-        return replace(linear, **moved)
+        return linear.expanded().map(lambda part: part.to(self.device, copy=True))
 
     def copy_rows(
         self, target: Linear, places: Sequence[int], source: Linear, rows: Sequence[int]
     ) -> None:
         target.weight[list(places)] = source.weight[list(rows)]
 
-    def mover(self, cache: ReferenceCache, tables: Sequence[Tensor]) -> Mover:
-        both = (each[:, 0].transpose(0, 1) for each in (cache.keys, cache.values))
-        by_slot = (*both, *tables)
-
+    def mover(self, cache: Any, tables: Sequence[Tensor]) -> Mover:
         def move(slots: Sequence[int], start: int) -> None:
-            for each in by_slot:
+            for each in (*cache.by_slot(), *tables):
                 each[start : start + len(slots)] = each[list(slots)]
 
         return move

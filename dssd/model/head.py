@@ -15,7 +15,7 @@ also reads its states at a few middle layers, which know more about what comes l
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from dssd.kernels.protocol import Activations, Attention, Cache, Matrix, Ops
+from dssd.kernels.protocol import Activations, Attention, Cache, Matrix, Ops, Rope
 from dssd.model.transformer import Layer, run_layer
 
 
@@ -28,8 +28,8 @@ class HeadShape:
 
     @property
     def attention(self) -> Attention:
-        frequencies = Attention.rotary_frequencies(self.head_dim, self.rope_theta)
-        return Attention(self.heads, self.kv_heads, self.head_dim, frequencies)
+        rope = Rope.usual(self.head_dim, self.rope_theta)
+        return Attention(self.heads, self.kv_heads, self.head_dim, rope)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Head[T]:
         own = {name: vars(self)[name] for name in ("from_token", "from_previous", "to_final")}
         exits = {f"from_exit_{layer}": part for layer, part in self.from_exits.items()}
         middle = {f"from_middle_{layer}": part for layer, part in self.from_middle.items()}
-        return own | exits | middle | vars(self.layer)
+        return own | exits | middle | self.layer.parts()
 
     @staticmethod
     def from_parts[U](

@@ -1,6 +1,7 @@
 """One text's cache, and the passes of the full model that fill it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dssd.kernels.layout import Layout, chain
-from dssd.kernels.protocol import Activations, Cache, Floats, Ops, Picker, Program, Table
-from dssd.model.transformer import Model, forward
+from dssd.kernels.protocol import Cache, Floats, Picker, Program
+from dssd.model.loading import AnyModel
 from dssd.records.generation import shared_length
 from dssd.sampling import Sampler
 
@@ -24,20 +25,6 @@ def chunks(ids: Sequence[int], start: int = 0) -> Iterator[Layout]:
         yield chain(ids[at : at + CHUNK_ROWS], at)
 
 
-def _forward(
-    model: Model, cache: Cache, tables: Mapping[int, Table], score: bool = True
-) -> Callable[[Ops], list[Activations]]:
-    """A pass that stores its states in the tables, by layer, and gives logits if it is to score."""
-
-    def compute(ops: Ops) -> list[Activations]:
-        states = forward(ops, model.embedding, model.layers, cache, list(tables))
-        for table, state in zip(tables.values(), states, strict=True):
-            ops.store(table, state)
-        return [ops.linear(ops.load(tables[model.depth]), model.output)] if score else []
-
-    return compute
-
-
 class Observation(NamedTuple):
     """More of a pass than its picks, with a row for each of its rows."""
 
@@ -49,21 +36,23 @@ class Observation(NamedTuple):
 class Runner:
     """Besides keys and values, it keeps each slot's state at the exit layers and at the end."""
 
-    def __init__(self, model: Model, context: int, exit_layers: Sequence[int] = ()) -> None:
+    def __init__(self, model: AnyModel, context: int, exit_layers: Sequence[int] = ()) -> None:
         self.model, self.slots = model, context + SPARE_SLOTS
         self.cached: list[int] = []  # the text that is known to be in place
         kernels = model.kernels
-        self.cache = kernels.cache(model.attention, model.depth, self.slots)
+        self.cache: Cache = model.cache(self.slots)
         self.exits = {layer: kernels.table(self.slots, model.hidden) for layer in exit_layers}
-        self.finals = kernels.table(self.slots, model.hidden)
-        self._tables = tables = {**self.exits, model.depth: self.finals}
+        self._tables = tables = dict(self.exits)
+        self._pick_first = None
+        if output := model.output:
+            self.finals = tables[model.depth] = finals = kernels.table(self.slots, model.hidden)
+            score = kernels.compile(lambda ops: [ops.linear(ops.load(finals), output)], 1)
+            self._pick_first = kernels.picker(score, model.vocab)
 
-        self._read = kernels.compile(_forward(model, self.cache, tables, score=False), CHUNK_ROWS)
-        self._verify = kernels.compile(_forward(model, self.cache, tables), MAX_TREE)
+        run = partial(model.run, cache=self.cache, tables=tables)
+        self._read = kernels.compile(partial(run, score=False), CHUNK_ROWS)
+        self._verify = kernels.compile(run, MAX_TREE)
         self._pick = kernels.picker(self._verify, model.vocab)
-        finals = self.finals
-        score = kernels.compile(lambda ops: [ops.linear(ops.load(finals), model.output)], 1)
-        self._pick_first = kernels.picker(score, model.vocab)
         self._move = kernels.mover(self.cache, list(tables.values()))
 
         self.observation: Observation | None = None  # of the last pick, while it is observing
@@ -77,7 +66,7 @@ class Runner:
         if layers and layers not in self._observers:
             new = (layer for layer in layers if layer not in self._tables)
             tables = self._tables | {at: kernels.table(self.slots, model.hidden) for at in new}
-            verify = kernels.compile(_forward(model, self.cache, tables), MAX_TREE)
+            verify = kernels.compile(partial(model.run, cache=self.cache, tables=tables), MAX_TREE)
             fetch = kernels.compile(lambda ops: [ops.load(tables[at]) for at in layers], MAX_TREE)
             self._observers = {layers: (kernels.picker(verify, model.vocab), fetch)}
 
@@ -98,7 +87,7 @@ class Runner:
     def pick_after(self, text: Sequence[int], sampler: Sampler) -> int:
         """The token after a text that has been read."""
         last = chain(text[-1:], len(text) - 1)
-        if self._observing:  # the prefill has not kept all that is asked for
+        if self._observing or not self._pick_first:  # the prefill has not kept all that it takes
             return self.pick(last, text, sampler)(0)
         return self._pick_first(last, sampler, text)(0)
 

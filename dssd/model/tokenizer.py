@@ -17,10 +17,13 @@ TEMPLATE = "chat_template.jinja"
 MOST_ADDED = 16  # tokens that a fine-tune is looked at without, to recognise its base
 
 
+def words_file(folder: Folder) -> str | None:
+    return next((file for file in ("tokenizer.json", *OLDER_VOCABULARIES) if file in folder), None)
+
+
 def load_tokenizer(folder: Folder) -> Any:
     """transformers names no file in its errors, and makes an empty tokenizer from none at all."""
-    words = next((file for file in ("tokenizer.json", *OLDER_VOCABULARIES) if file in folder), None)
-    if words is None:
+    if (words := words_file(folder)) is None:
         raise InputError(f"{folder.name} has no tokenizer.json.")
     if words == "vocab.json" and "merges.txt" not in folder:
         raise InputError(f"{folder.name} has neither tokenizer.json nor merges.txt.")

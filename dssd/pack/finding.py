@@ -36,7 +36,8 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
 def mismatch(pack: Pack, checkpoint: Checkpoint) -> str | None:
     """Why the pack cannot serve this model, if it cannot."""
     theirs, ours = pack.model, describe(checkpoint)
-    largest = max(int(pack.frequent.max()), int(pack.phrases.ids.max()) if pack.phrases else 0)
+    largest = int(pack.head.frequent.max()) if pack.head else 0
+    largest = max(largest, int(pack.phrases.ids.max()) if pack.phrases else 0)
     fits = {key: theirs.get(key) == ours[key] for key in ("hidden_size", "layers")}
     # A fine-tune may have added tokens, which the head then scores once the text has them.
     fits["vocabulary_size"] = largest < ours["vocabulary_size"]
@@ -78,9 +79,7 @@ def own_pack(checkpoint: Checkpoint, public: bool = False) -> Pack | None:
 def named_pack(named: str | os.PathLike[str]) -> Pack:
     """From a folder, from a Hub repository that holds one, or that of a model."""
     name, folder = os.fspath(named), Path(named).expanduser()
-    if (folder / MANIFEST).is_file() or (
-        folder.is_dir() and not (folder / "config.json").is_file()
-    ):
+    if (folder / MANIFEST).is_file() or (folder.is_dir() and not any(folder.glob("*config.json"))):
         return Pack.load(folder)
     if pack := next(shipped_packs("name", name), None):
         return pack

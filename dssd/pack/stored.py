@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from safetensors.torch import load, save
 
 from dssd.errors import InputError
 from dssd.files import write_atomically
-from dssd.kernels.protocol import Linear
+from dssd.kernels.protocol import Linear, Norm
 from dssd.model.head import Head, HeadShape
 from dssd.pack.phrases import Phrases
 from dssd.pack.scorer import Scorer
@@ -40,13 +40,37 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class Pack:
-    model: Mapping[str, Any]  # from `describe`
+class TrainedHead:
     shape: HeadShape
-    head: Head[Linear]
-    frequent: torch.Tensor  # the ids that the head always scores, commonest first
+    weights: Head[Linear]
+    frequent: torch.Tensor  # the ids that it always scores, commonest first
     coverage: float
     exits: Mapping[int, Exit]  # by layer
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        found = {"frequent": self.frequent.int()}
+        for name, linear in self.weights.parts().items():
+            parts = {key: vars(linear)[key] for key in ("weight", "bias", "scale")}
+            for key, part in (
+                parts | {"norm": linear.norm.weight if linear.norm else None}
+            ).items():
+                if part is not None:
+                    found[f"{name}.{key}"] = part.cpu().contiguous().clone()
+        return found
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "head": asdict(self.shape),
+            "coverage": self.coverage,
+            "exits": {layer: asdict(each) for layer, each in self.exits.items()},
+            "middle_layers": list(self.weights.from_middle),
+        }
+
+
+@dataclass(frozen=True)
+class Pack:
+    model: Mapping[str, Any]  # from `describe`
+    head: TrainedHead | None  # a model that runs through transformers has none
     recipe: Mapping[str, Any]
     phrases: Phrases | None = None
     scorer: Scorer | None = None
@@ -54,11 +78,12 @@ class Pack:
     user_prompts: tuple[str, ...] = ()  # hashes of those that its text derives from
     private: bool = False  # its drafts may quote a user's prompts
 
+    @property
+    def exits(self) -> Mapping[int, Exit]:
+        return self.head.exits if self.head else {}
+
     def save(self, folder: Path) -> None:
-        tensors = {"frequent": self.frequent.int()}
-        for name, linear in self.head.parts().items():
-            for key, part in linear.tensors().items():
-                tensors[f"{name}.{key}"] = part.cpu().contiguous().clone()
+        tensors = self.head.tensors() if self.head else {}
         if self.scorer:
             tensors["judge.inner"] = torch.tensor(self.scorer.inner)
             tensors["judge.outer"] = torch.tensor(self.scorer.outer)
@@ -70,10 +95,7 @@ class Pack:
             "format": FORMAT,
             "model": self.model,
             "sha256": hashes,
-            "head": asdict(self.shape),
-            "coverage": self.coverage,
-            "exits": {layer: asdict(each) for layer, each in self.exits.items()},
-            "middle_layers": list(self.head.from_middle),
+            **(self.head.settings() if self.head else {"head": None}),
             "judge": self.scorer and self.scorer.kinds,
             "draft_model": self.draft_model,
             "recipe": self.recipe,
@@ -121,26 +143,33 @@ def _read(folder: Path, kind: str, digest: str) -> bytes:
     return data
 
 
-def _parse(
-    manifest: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], phrases: Phrases | None
-) -> Pack:
+def _parse_head(manifest: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> TrainedHead:
     def linear(name: str) -> Linear:
         scale, bias, norm = (tensors.get(f"{name}.{key}") for key in ("scale", "bias", "norm"))
-        return Linear(tensors[f"{name}.weight"], bias, scale, norm, gated=name == "gate_up")
+        plain = Linear(tensors[f"{name}.weight"], bias, scale, None if norm is None else Norm(norm))
+        return replace(plain, activation="silu", gated=True) if name == "gate_up" else plain
 
     exits = {int(layer): Exit(**each) for layer, each in manifest["exits"].items()}
     read = [layer for layer in exits if layer or "from_exit_0.weight" in tensors]
+    return TrainedHead(
+        HeadShape(**manifest["head"]),
+        Head.from_parts(linear, read, manifest.get("middle_layers", ())),
+        tensors["frequent"].long(),
+        manifest["coverage"],
+        exits,
+    )
+
+
+def _parse(
+    manifest: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], phrases: Phrases | None
+) -> Pack:
     scorer = None
     if kinds := manifest["judge"]:
         inner, outer = (np.array(tensors[f"judge.{key}"].numpy()) for key in ("inner", "outer"))
         scorer = Scorer(tuple(kinds), inner, outer)
     return Pack(
         manifest["model"],
-        HeadShape(**manifest["head"]),
-        Head.from_parts(linear, read, manifest.get("middle_layers", ())),
-        tensors["frequent"].long(),
-        manifest["coverage"],
-        exits,
+        None if manifest["head"] is None else _parse_head(manifest, tensors),
         manifest["recipe"],
         phrases,
         scorer,

@@ -6,22 +6,20 @@ import numpy as np
 
 from dssd.kernels.layout import in_place
 from dssd.kernels.protocol import Activations, Ops
-from dssd.model.transformer import Model, forward
+from dssd.model.loading import AnyModel
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 TEXTS = 8  # that the rows are dealt out to. A cache for each row would take gigabytes.
 REPEATS, PATIENCE = 5, 0.15  # after that many seconds at one size, no further repeat is begun
 
 
-def measure_batches(model: Model) -> tuple[tuple[int, float], ...]:
+def measure_batches(model: AnyModel) -> tuple[tuple[int, float], ...]:
     """Seconds by rows. Every row gets its logits, as when the corpus is written."""
-    kernels = model.kernels
-    cache = kernels.cache(model.attention, model.depth, SIZES[-1] // TEXTS, TEXTS)
+    kernels, cache = model.kernels, model.cache(SIZES[-1] // TEXTS, TEXTS)
 
     def compute(ops: Ops) -> list[Activations]:
-        (final,) = forward(ops, model.embedding, model.layers, cache, [model.depth])
-        ops.linear(final, model.output)
-        return []  # or a GPU would be timed copying them
+        model.run(ops, cache, {})
+        return []  # or a GPU would be timed copying the logits
 
     program = kernels.compile(compute, SIZES[-1])
     times: dict[int, list[float]] = {rows: [] for rows in SIZES}

@@ -21,7 +21,6 @@ import numpy as np
 from dssd.errors import InputError
 from dssd.files import home, write_atomically
 from dssd.kernels.layout import chain
-from dssd.model.architecture import count_weights
 from dssd.model.runner import CHUNK_ROWS, Runner
 from dssd.sampling import Sampler
 
@@ -163,7 +162,7 @@ def measure_costs(runner: Runner) -> PassCosts:
             break
     empty, shape = dict(zip(sizes, fastest.tolist(), strict=True)), model.attention
     products = 2 * model.depth * shape.heads * shape.head_dim  # for one row and one cached token
-    share = ATTENTION_COST * products / count_weights(model.checkpoint.config, shape, tied=True)
+    share = ATTENTION_COST * products / model.checkpoint.multiplied
     return PassCosts(empty, share * _row_seconds(empty))
 
 

@@ -19,7 +19,8 @@ from safetensors.torch import load_file, save
 from dssd.files import write_atomically
 from dssd.kernels.layout import in_place
 from dssd.kernels.protocol import Activations, Floats, Ops
-from dssd.model.transformer import Model, forward
+from dssd.model.loading import AnyModel
+from dssd.model.transformer import Model
 from dssd.pack.phrases import Phrase
 from dssd.progress import Progress
 from dssd.records.generation import shared_length
@@ -78,19 +79,22 @@ class _Writer:
     """Each row of a pass is the next token of another text."""
 
     def __init__(
-        self, model: Model, exit_layers: Sequence[int], prompting: Prompting, seed: str
+        self, model: AnyModel, exit_layers: Sequence[int], prompting: Prompting, seed: str
     ) -> None:
         self._slots = slots = min(LONGEST_TEXT, model.checkpoint.context)
         fits = model.kernels.memory().free // 2 // (slots * model.bytes_per_slot)
         batch, taps = max(1, min(BATCH, fits)), (*exit_layers, model.depth)
-        cache = model.kernels.cache(model.attention, model.depth, slots, batch)
+        cache, width = model.cache(slots, batch), model.hidden if isinstance(model, Model) else 0
 
         def compute(ops: Ops) -> list[Activations]:
-            states = forward(ops, model.embedding, model.layers, cache, taps)
+            if not isinstance(model, Model):  # which has no head, and so needs no states
+                (logits,) = model.run(ops, cache, {})
+                return [logits[:, :0], logits]
+            states = model.forward(ops, cache, taps)
             return [*states, ops.linear(states[-1], model.output)]
 
         self._program, self._exit_layers = model.kernels.compile(compute, batch), exit_layers
-        self._states = torch.empty(len(taps), batch, slots, model.hidden, dtype=torch.float16)
+        self._states = torch.empty(len(taps), batch, slots, width, dtype=torch.float16)
         sampler = CorpusSampler(model.checkpoint, slots, prompting)
         self._scripts = (sampler.write(random.Random(f"{seed} {number}")) for number in count())
         self._sequences = [_Sequence() for _ in range(batch)]
@@ -132,7 +136,7 @@ class _Writer:
 
 
 def write_corpus(
-    model: Model,
+    model: AnyModel,
     exit_layers: Sequence[int],
     prompting: Prompting,
     budget: Budget,

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from dssd.drafters.protocol import Drafter
 from dssd.drafters.tree import Node
+from dssd.kernels.layout import chain
 from dssd.kernels.protocol import Floats
-from dssd.model.runner import Runner
+from dssd.model.runner import MAX_TREE, Runner
 from dssd.pack.scorer import FEATURES, KINDS, Evidence, Scorer, features
 from dssd.planning.ensemble import Ensemble
 from dssd.sampling import Sampler
@@ -34,23 +35,37 @@ class Case:
     right: NDArray[np.bool_]  # [tokens]
 
 
-def collect_cases(
-    runner: Runner, drafters: Sequence[Drafter], trainable: TrainableHead, text: Text, seed: int
-) -> Iterator[Case]:
-    """The runner runs nothing: it only holds the text's states for the head."""
-    ids, answers = text.ids.tolist(), (text.roles == ANSWER).tolist()
-    places = [at for at in range(1, len(ids) - 1) if answers[at] and answers[at + 1]]
-    if not places:
-        return
+def _recall(runner: Runner, trainable: TrainableHead, text: Text, places: list[int]) -> Floats:
+    """The logits at these places, from the text's states. The runner holds those for the head."""
     runner.model.kernels.fill(runner.finals, text.final.float().numpy())
     for layer in trainable.head.from_middle:
         states = text.exits.get(layer, torch.zeros_like(text.final))
         runner.model.kernels.fill(runner.exits[layer], states.float().numpy())
     with torch.no_grad():
         states = text.final[places].float().to(trainable.device)
-        logits: dict[int, Floats] = dict(
-            zip(places, trainable.logits(states, slice(None)).cpu().numpy(), strict=True)
-        )
+        return trainable.logits(states, slice(None)).cpu().numpy()
+
+
+def _reread(runner: Runner, text: Text, places: list[int]) -> Floats:
+    """The same, for a text that was written without states."""
+    ids, starts = text.ids.tolist(), range(0, len(text.ids), MAX_TREE)
+    passes = [runner.verify(chain(ids[at : at + MAX_TREE], at)) for at in starts]
+    return np.concatenate(passes)[places]
+
+
+def collect_cases(
+    runner: Runner,
+    drafters: Sequence[Drafter],
+    trainable: TrainableHead | None,
+    text: Text,
+    seed: int,
+) -> Iterator[Case]:
+    ids, answers = text.ids.tolist(), (text.roles == ANSWER).tolist()
+    places = [at for at in range(1, len(ids) - 1) if answers[at] and answers[at + 1]]
+    if not places:
+        return
+    found = _recall(runner, trainable, text, places) if trainable else _reread(runner, text, places)
+    logits = dict(zip(places, found, strict=True))
     sampler = Sampler(temperature=TEMPERATURES[seed % len(TEMPERATURES)], seed=seed)
     ensemble, root = Ensemble(drafters), places[0]
     ensemble.start(ids[:root], sampler)

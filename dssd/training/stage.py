@@ -11,11 +11,12 @@ from dssd.errors import InputError
 from dssd.files import digest
 from dssd.kernels.protocol import Linear
 from dssd.model.checkpoint import Checkpoint
+from dssd.model.loading import AnyModel
 from dssd.model.tokenizer import vocabulary_hash
 from dssd.model.transformer import Model
 from dssd.pack.finding import describe, mismatch, shipped_packs
 from dssd.pack.phrases import Phrase, Phrases
-from dssd.pack.stored import Pack
+from dssd.pack.stored import Pack, TrainedHead
 from dssd.progress import Progress
 from dssd.training.budget import Budget
 from dssd.training.calibrate import calibrate
@@ -40,8 +41,8 @@ class Start:
 
 @dataclass(frozen=True)
 class Stage:
-    model: Model
-    draft: Model | None
+    model: AnyModel
+    draft: AnyModel | None
     prompting: Prompting
     writing: Budget
     learning: Budget
@@ -52,7 +53,7 @@ class Stage:
         fits = start is not None and not mismatch(start.pack, checkpoint)
         earlier = start.pack.recipe if start and fits else {}
         seen = earlier.get("corpus_tokens", 0)
-        layers = stored_layers(model.depth)
+        layers = stored_layers(model.depth) if checkpoint.family else []
         write_corpus(model, layers, self.prompting, self.writing, work, progress, seen)
         texts = read_corpus(work)
         size = sum(len(text.ids) for text in texts)
@@ -60,33 +61,40 @@ class Stage:
         held_out = texts[::every]
         del texts[::every]
 
-        inherited = _phrases(start.pack if start else None)
-        trainable = TrainableHead(checkpoint, texts, model.kernels.device, inherited)
-        if start:
-            if start.pack.shape != trainable.shape:
-                raise InputError(
-                    f"The head of {start.checkpoint.name} has another width than this one needs."
-                )
-            head = start.pack.head
-            if not fits:
-                source = Model(start.checkpoint, model.kernels)
-                head = translate(head, source, trainable, texts[::-1], progress)
-            copy_head(trainable, head)
-        state = digest(size, seen, self.learning, start and start.checkpoint.fingerprint)
-        # Smaller steps for a head that has learnt much, or the newest text would displace the rest.
-        share = size / (size + seen)
-        path = work / f"head-{state}.safetensors"
-        done = fit(trainable, texts, self.learning, path, progress, share)
+        trainable, done = None, 0
+        if checkpoint.family:
+            trainable = self._starting_head(start, fits, texts, progress)
+            state = digest(size, seen, self.learning, start and start.checkpoint.fingerprint)
+            # Smaller steps for a head that has learnt much, or new text would displace the rest.
+            path, share = work / f"head-{state}.safetensors", size / (size + seen)
+            done = fit(trainable, texts, self.learning, path, progress, share)
 
         relatives = shipped_packs("tokenizer", vocabulary_hash(checkpoint.tokenizer))
-        known = [*_phrases(next(relatives, None)), *inherited]
+        known = [*_phrases(next(relatives, None)), *_phrases(start.pack if start else None)]
         pack = self._assemble(trainable, known, texts, held_out, progress)
         recipe = {"corpus_tokens": seen + size, "steps": earlier.get("steps", 0) + done}
         return replace(pack, recipe=recipe | dict(pack.recipe))
 
+    def _starting_head(
+        self, start: Start | None, fits: bool, texts: Sequence[Text], progress: Progress
+    ) -> TrainableHead:
+        kernels, inherited = self.model.kernels, _phrases(start.pack if start else None)
+        trainable = TrainableHead(self.model.checkpoint, texts, kernels.device, inherited)
+        if start and start.pack.head:
+            if start.pack.head.shape != trainable.shape:
+                raise InputError(
+                    f"The head of {start.checkpoint.name} has another width than this one needs."
+                )
+            head = start.pack.head.weights
+            if not fits:
+                source = Model(start.checkpoint, kernels)
+                head = translate(head, source, trainable, texts[::-1], progress)
+            copy_head(trainable, head)
+        return trainable
+
     def _assemble(
         self,
-        trainable: TrainableHead,
+        trainable: TrainableHead | None,
         known: Sequence[Phrase],
         texts: Sequence[Text],
         held_out: Sequence[Text],
@@ -95,16 +103,18 @@ class Stage:
         """Round the head to int8, and calibrate it and the scorer on text that neither has seen."""
         model, draft = self.model, self.draft
         progress("Calibrating", 0)
-        trainable.head = trainable.head.map(Linear.quantized)
-        tapped = [text for text in held_out if set(text.exits) >= set(trainable.head.from_exits)]
-        coverage, exits = calibrate(trainable, tapped)
+        head, tapped = None, held_out
+        if trainable:
+            trainable.head = weights = trainable.head.map(Linear.quantized)
+            tapped = [text for text in held_out if set(text.exits) >= set(weights.from_exits)]
+            fitted = calibrate(trainable, tapped)
+            head = TrainedHead(trainable.shape, weights, trainable.frequent.cpu(), *fitted)
 
         room = PHRASE_TOKENS - sum(len(text.ids) for text in held_out)
         kept = richest_in_answers([*known, *(text.phrase for text in texts)], room)
         unseen = {tuple(text.ids.tolist()) for text in held_out}
         phrases = Phrases.of([one for one in kept if tuple(one[0].tolist()) not in unseen] or kept)
-        frequent, about = trainable.frequent.cpu(), describe(model.checkpoint)
-        pack = Pack(about, trainable.shape, trainable.head, frequent, coverage, exits, {}, phrases)
+        pack = Pack(describe(model.checkpoint), head, {}, phrases)
 
         workspaces = Workspaces(model, pack, draft, max(len(text.ids) for text in held_out))
         files = ModelFiles(model.checkpoint, pack, draft.checkpoint if draft else None)

@@ -20,8 +20,8 @@ from dssd.errors import InputError, check_number
 from dssd.files import check_writable, digest, home
 from dssd.kernels import choose_kernels, enough_gpu_memory
 from dssd.model.checkpoint import Checkpoint
+from dssd.model.loading import load_model
 from dssd.model.tokenizer import same_words
-from dssd.model.transformer import Model
 from dssd.pack.finding import own_pack, user_folder
 from dssd.pack.stored import MANIFEST, Pack
 from dssd.progress import Progress, silent
@@ -63,6 +63,8 @@ def train(
     if system is not None and not entries:
         raise InputError("--system is for the prompts of --prompts, and none are given.")
     kernels, checkpoint = choose_kernels(device), Checkpoint(model, progress)
+    if not checkpoint.family:  # it gets no head, so the corpus may take that time too
+        writing = Budget(writing.amount, writing.seconds + learning.seconds)
     prompting = _encode(checkpoint, entries, system, chat_template_kwargs or {})
     small = Checkpoint(draft_model, progress) if draft_model is not None else None
     if small:
@@ -87,8 +89,8 @@ def train(
             start = Start(Pack.load(works[first]), checkpoint)
         check_writable(folder, 1000 * checkpoint.config.hidden_size)
         check_writable(works[first], _corpus_bytes(checkpoint, min(writing.amount, SHARD_TOKENS)))
-        loaded = Model(checkpoint, kernels, progress)
-        draft = Model(small, kernels, progress, quantized=True) if small else None
+        loaded = load_model(checkpoint, kernels, progress)
+        draft = load_model(small, kernels, progress, quantized=True) if small else None
         stage = Stage(loaded, draft, prompting, writing, learning)
         hashes = sorted({*hashes, *(start.pack.user_prompts if start else ())})
         private = bool(hashes or (start and start.pack.private))

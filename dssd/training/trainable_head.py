@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dssd.kernels.layout import PATH, POSITION, PREFIX, SLOT, Layout, in_place
-from dssd.kernels.protocol import Linear
+from dssd.kernels.protocol import Linear, Norm
 from dssd.kernels.reference import ReferenceKernels, ReferenceOps
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.head import Head, HeadShape, estimate_final
@@ -105,21 +105,21 @@ class TrainableHead:
         generator, sample = torch.Generator().manual_seed(0), Batch(texts, 0, self.device)
         shape, hidden = self.shape, sample.final.shape[1]
         width, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        ones = torch.ones(width, device=self.device)
+        ones = Norm(torch.ones(width, device=self.device))
 
-        def linear(outputs: int, inputs: int, size: float, norm: Tensor | None = None) -> Linear:
+        def linear(outputs: int, inputs: int, size: float, norm: Norm | None = None) -> Linear:
             weight = torch.randn(outputs, inputs, generator=generator) * size / inputs**0.5
             return Linear(weight.to(self.device).requires_grad_(), norm=norm)
 
         def reader(states: Tensor, size: float = 0.5) -> Linear:
             # A few dimensions of a model's states are far larger than the rest. Even them out.
             spread = F.rms_norm(states, (hidden,)).square().mean(dim=0).sqrt()
-            return linear(width, hidden, size, norm=1 / spread.clamp_min(1e-4))
+            return linear(width, hidden, size, Norm(1 / spread.clamp_min(1e-4)))
 
         layer = Layer(
             qkv=linear(width + 2 * keys, width, 0.7, ones),
             out=linear(width, width, 0.1),
-            gate_up=replace(linear(6 * width, width, 0.7, ones), gated=True),
+            gate_up=replace(linear(6 * width, width, 0.7, ones), activation="silu", gated=True),
             down=linear(width, 3 * width, 0.1),
         )
         self._spread = sample.final.std(dim=0).clamp_min(1e-4)

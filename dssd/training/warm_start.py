@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dssd.kernels.protocol import Linear
+from dssd.kernels.reference import normalise
 from dssd.model.head import Head
 from dssd.model.runner import Runner, chunks
 from dssd.model.transformer import Model, read_embedding
@@ -30,8 +31,7 @@ def _weight(linear: Linear) -> Tensor:
 
 
 def _inputs(linear: Linear, states: Tensor) -> Tensor:
-    assert linear.norm is not None
-    return F.rms_norm(states.float(), states.shape[1:], linear.norm.cpu(), linear.eps)
+    return normalise(states.float(), linear.norm and linear.norm.map(Tensor.cpu))
 
 
 def _regress(x: Tensor, y: Tensor) -> Tensor:
@@ -53,8 +53,8 @@ def copy_head(trainable: TrainableHead, head: Head[Linear]) -> None:
             return own
         weight = _weight(other).to(trainable.device)
         own.weight.copy_(weight if own.scale is None else weight / own.scale[:, None])
-        norm, bias = (x if x is None else x.to(trainable.device) for x in (other.norm, other.bias))
-        return replace(own, norm=norm, bias=bias)
+        moved = other.map(lambda part: part.to(trainable.device))
+        return replace(own, norm=moved.norm, bias=moved.bias)
 
     trainable.head = Head.from_parts(take, trainable.head.from_exits, trainable.head.from_middle)
 

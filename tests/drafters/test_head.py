@@ -21,14 +21,14 @@ from dssd.training.trainable_head import Batch, TrainableHead
 def test_drafting_computes_what_unrolled_training_computes(engine, layer):
     ids, model, pack = list(range(100, 230)), engine.model, engine.pack
     runner = Runner(model, 256, [1, 2])
-    assert list(pack.head.from_middle) == [1, 2]
+    assert list(pack.head.weights.from_middle) == [1, 2]
     for layout in chunks(ids):
         runner.read(layout)
     tables = *runner.exits.values(), runner.finals
     early, middle, final = (F.rms_norm(torch.tensor(t[:130]), (60,)) for t in tables)
     texts = [Text(torch.tensor(ids), torch.full((130,), ANSWER), {1: early, 2: middle}, final)]
     trainable = TrainableHead(model.checkpoint, texts, torch.device("cpu"))
-    trainable.head, fit = pack.head, pack.exits[layer]
+    trainable.head, fit = pack.head.weights, pack.exits[layer]
     estimates = trainable.estimates(Batch(texts, layer, trainable.device), 3)
 
     drafter, node = (
@@ -37,13 +37,15 @@ def test_drafting_computes_what_unrolled_training_computes(engine, layer):
     )
     drafter.start(ids[:20], Sampler())
     drafter.commit(ids[20:-3])  # so it has more than a chunk to catch up on
-    rarities = torch.from_numpy(rarity(pack.frequent.argsort().numpy(), len(pack.frequent)))
+    rarities = torch.from_numpy(
+        rarity(pack.head.frequent.argsort().numpy(), len(pack.head.frequent))
+    )
     familiar = fit.familiarity * rarities * torch.from_numpy(np.isin(range(model.vocab), ids[:-3]))
     for depth, estimate in enumerate(estimates):
         node = node.child(ids[depth - 4]) if depth else node
         logits = trainable.logits(estimate[depth - 4], slice(None))
         logits = logits * (fit.sharpness_ahead if depth else fit.sharpness) + familiar
-        drafts, expected = drafter.propose([node])[0], pack.coverage * logits.softmax(0)
+        drafts, expected = drafter.propose([node])[0], pack.head.coverage * logits.softmax(0)
         assert [draft.source for draft in drafts] == ["head", "star", "star", "star"]
         found = [draft.probability for draft in drafts]
         assert found == pytest.approx(expected.topk(4).values.tolist(), rel=0.1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dssd.kernels import choose_kernels, cpu
 from dssd.kernels.layout import branches, chain, in_place
-from dssd.kernels.protocol import Attention, Linear
+from dssd.kernels.protocol import Attention, Linear, Norm, Rope
 
 REFERENCE = choose_kernels("cpu", "reference")
 
@@ -26,18 +26,25 @@ def table_of(kernels, x):
     inputs=st.integers(1, 150),
     outputs=st.integers(1, 150),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.int8]),
-    flags=st.tuples(*[st.booleans()] * 4),
+    flags=st.tuples(*[st.booleans()] * 6),
+    activation=st.sampled_from([None, "silu", "gelu", "gelu_tanh"]),
 )
-def test_linear_of_any_size_and_type_matches_the_reference(rows, inputs, outputs, dtype, flags):
-    gated, biased, normed, added = flags
+def test_linear_of_any_size_and_type_matches_the_reference(
+    rows, inputs, outputs, dtype, flags, activation
+):
+    gated, biased, normed, added, centred, normed_after = flags
     torch.manual_seed(rows)
     weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
-    bias, norm = torch.randn(len(weight)), torch.randn(inputs)
+    bias, norm = torch.randn(len(weight)), Norm(torch.randn(inputs))
+    if centred and inputs > 2:  # with fewer, rounding decides the result
+        norm = Norm(norm.weight, bias=torch.randn(inputs), centred=True)
     linear = Linear(
         weight if dtype == torch.int8 else weight.to(dtype),
         bias=bias if biased else None,
         norm=norm if normed else None,
+        activation=activation,
         gated=gated,
+        result_norm=Norm(torch.randn(outputs), eps=1.0) if normed_after else None,
     )
     linear = linear.quantized() if dtype == torch.int8 else linear
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
@@ -61,7 +68,7 @@ def test_linear_of_any_size_and_type_matches_the_reference(rows, inputs, outputs
 )
 def test_attention_matches_the_reference_for_chains_trees_and_batches(heads, kv_heads, dim):
     torch.manual_seed(0)
-    shape = Attention(heads, kv_heads, dim, Attention.rotary_frequencies(dim, 1e4))
+    shape = Attention(heads, kv_heads, dim, Rope.usual(dim, 1e4))
     qkv = Linear(2 * torch.randn(200, (heads + 2 * kv_heads) * dim))
     layouts = [
         chain(range(126), 0),

@@ -11,7 +11,7 @@ from dssd import InputError
 from dssd.kernels import cpu
 from dssd.kernels.cpu import screening
 from dssd.kernels.layout import chain
-from dssd.kernels.protocol import Linear
+from dssd.kernels.protocol import Linear, Norm
 from dssd.sampling import Sampler
 
 VOCABULARY, HIDDEN, ROWS = 5000, 64, 4
@@ -33,7 +33,9 @@ def output(dtype):
     weight = torch.randn(VOCABULARY // 10, HIDDEN).repeat(10, 1) / 4
     weight[VOCABULARY // 3 :] *= 1 + torch.randn(VOCABULARY - VOCABULARY // 3, HIDDEN) / 300
     kernels = cpu.CpuKernels()
-    matrix = kernels.matrix(Linear(weight.to(dtype), norm=torch.rand(HIDDEN) + 1, looked_up=True))
+    matrix = kernels.matrix(
+        Linear(weight.to(dtype), norm=Norm(torch.rand(HIDDEN) + 1), looked_up=True)
+    )
     states = kernels.table(64, HIDDEN)
     program = kernels.compile(lambda ops: [ops.linear(ops.load(states), matrix)], ROWS)
     with patch.object(screening, "FEWEST_WEIGHTS", 0):

@@ -45,13 +45,11 @@ def copy(folder, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' model"),
+        ({"model_type": "t5"}, "'t5' model"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "remote code"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 10**9}, r"needs [\d,]+ MB of memory, and [\d,]+ MB is free"),
-        ({"hidden_act": "gelu"}, "'gelu'"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "dynamic",
@@ -229,12 +227,9 @@ def test_a_generation_setting_that_we_lack_is_refused_unless_it_is_off(copy):
     assert Checkpoint(copy).end_ids == frozenset()
 
 
-def test_a_lora_folder_is_told_to_merge_and_a_pickle_is_not_read(copy):
+def test_a_pickle_is_not_read(copy):
     (copy / "model.safetensors").rename(copy / "pytorch_model.bin")
     with pytest.raises(InputError, match="Only safetensors"):
-        Engine.load(copy)
-    (copy / "adapter_config.json").write_text("{}")
-    with pytest.raises(InputError, match=r"LoRA adapter\. Merge it"):
         Engine.load(copy)
 
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from dssd.drafters.tree import Node, Tree
 from dssd.kernels import choose_kernels
@@ -10,7 +11,8 @@ from dssd.kernels.layout import chain
 from dssd.model.checkpoint import Checkpoint
 from dssd.model.runner import Runner, chunks
 from dssd.model.transformer import Model
-from tests.tiny import FAMILIES, in_transformers, save_model
+from dssd.training.train import train
+from tests.tiny import FAMILIES, PROMPT, Scripted, in_transformers, save_model
 
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
@@ -45,7 +47,46 @@ def test_logits_match_transformers_on_both_kernels(tmp_path, variant):
         np.testing.assert_allclose(runner.verify(chain(ids[130:], 130)), expected, atol=2e-4)
 
 
-@pytest.fixture(scope="module", params=["float32", "mistral", "qwen2, one window", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma3", "smollm3", "phi3", "granite"])
+def test_a_family_runs_on_the_tuned_kernels_and_drafts_its_plain_text(load, tmp_path, family):
+    engine = load(save_model(tmp_path, **FAMILIES[family]), max_context=90)
+    answer = engine.generate(PROMPT, drafters=(), temperature=1, seed=0)
+    run = engine.generate(PROMPT, drafters=[Scripted(answer.ids, decoys=1)], temperature=1, seed=0)
+    assert (run.ids, run.finish_reason, run.stats["tau"] > 2) == (answer.ids, "context", True)
+    assert run.setup.kernels.startswith("Numba")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3"])
+def test_a_head_learns_another_family_and_exits_early(load, tmp_path, family):
+    folder = save_model(tmp_path, **FAMILIES[family] | {"max_position_embeddings": 64})
+    train(folder, out=folder / "pack", tokens=2000, steps=2, draft_model=folder, device="cpu")
+    run = load(folder, pack=folder / "pack").generate("one", exit_layer=1, compare=True)
+    assert (run.identical, run.finish_reason, run.stats["tau"] > 2) == (True, "context", True)
+
+
+def test_longrope_caps_the_context_and_says_so(load, tmp_path, caplog):
+    engine = load(save_model(tmp_path, **FAMILIES["phi3"]))
+    assert engine.max_context == 512
+    assert all("capped at 512" in said for said in (caplog.text, engine.setup.notice))
+
+
+def test_gemma_3_loads_from_beside_its_model_for_images(tmp_path):
+    text = Checkpoint(save_model(tmp_path, **FAMILIES["gemma3"])).config.to_dict()
+    vision = dict.fromkeys(("hidden_size", "intermediate_size", "image_size", "patch_size"), 4)
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=1
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    expected = in_transformers(tmp_path)(torch.tensor([list(range(20))])).logits[0]
+    np.testing.assert_allclose(
+        runner_for(tmp_path).verify(chain(range(20), 0)), expected, atol=2e-4
+    )
+
+
+@pytest.fixture(
+    scope="module", params=["float32", "mistral", "qwen2, one window", "gemma3", "gpt2"]
+)
 def runners(tmp_path_factory, request):
     folder = save_model(tmp_path_factory.mktemp("model"), **VARIANTS[request.param])
     return runner_for(folder), runner_for(folder), runner_for(folder, "reference")

@@ -61,7 +61,7 @@ def test_a_format_1_pack_opens_whole_and_still_drafts(load, folder, tmp_path):
     for place in (old, tmp_path):
         engine = load(folder, pack=place)
         assert (engine.drafters, engine.exit_layer) == (("copy", "head"), 1)
-        assert engine.pack.coverage == fit["coverage"]
+        assert engine.pack.head.coverage == fit["coverage"]
         assert engine.pack.exits == {
             1: Exit(fit["sharpness"], fit["sharpness_ahead"], 0, 0.1591, 0.3428, 0.1496)
         }

@@ -60,10 +60,10 @@ def _values(step: Step, head: int, slot: int) -> int:
 @kernel
 def rotate(step: Step, layout: Layout, row: int, kv_head: int) -> None:
     """Rotate one key and its queries in place, and write the key and the value to the cache."""
-    dim, half, share = step.head_dim, step.head_dim // 2, step.heads // step.kv_heads
+    dim, half, share = step.head_dim, step.rotated // 2, step.heads // step.kv_heads
     qkv = step.x + row * step.x_stride
     key = qkv + 4 * dim * (step.heads + kv_head)
-    turn = floats(step.rotations + 4 * dim * layout[row, POSITION])
+    turn = floats(step.rotations + 4 * step.rotated * layout[row, POSITION])
     for index in range(share + 1):
         x = floats(key if index == share else qkv + 4 * dim * (kv_head * share + index))
         if step.norms:
@@ -154,7 +154,7 @@ def attend(step: Step, layout: Layout, first: int, last: int, kv_head: int, scra
         start = max(0, length - step.window)
         for position in range(oldest, start):  # a weight of zero leaves a sum's bits as they are
             floats(line)[position] = 0.0
-        weight = _softmax(line + 4 * start, length - start, 1.0 / np.sqrt(dim))
+        weight = _softmax(line + 4 * start, length - start, step.factor)
         floats(total + query * stride)[0] = weight
 
     for slot in range(oldest, shared, BLOCK):

@@ -3,6 +3,8 @@
 Rows of activations are padded with zeros to whole strips, so no loop needs a remainder.
 """
 
+from typing import Any
+
 import numpy as np
 
 from dssd.kernels.blocks import BLOCK
@@ -17,12 +19,13 @@ from dssd.kernels.cpu.simd import (
     kernel,
     lane_sum,
     load,
+    maximum,
     prefetch,
     splat,
     store,
     words,
 )
-from dssd.kernels.cpu.step import Step
+from dssd.kernels.cpu.step import GELU, GELU_TANH, Step
 from dssd.kernels.cpu.tile import AFRESH, COMPACT, PANEL, PANEL_BYTES, STRIP, multiply, widen_line
 
 VECTOR, TERM_BYTES = 4 * LANES, TERM.itemsize  # in bytes
@@ -40,17 +43,63 @@ def _kind(step: Step, strip: int) -> int:
 
 
 @kernel
+def _put(step: Step, place: int, value: Any) -> None:
+    """Write a vector of the step's output, with any residual added."""
+    if step.residual:
+        value = value + load(step.residual + place)
+    store(step.out + place, value)
+
+
+@kernel
+def _activate(kind: int, x: Any) -> Any:
+    zero, one = splat(0.0), splat(1.0)
+    if kind == GELU:  # with the normal tail of Abramowitz and Stegun 26.2.17, good to 7.5e-8
+        size = maximum(x, zero - x)
+        t, series = one / fma(size, splat(0.2316419), one), zero
+        for coefficient in (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530):
+            series = (series + splat(coefficient)) * t
+        tail = series * exp(x * x * splat(-0.5)) * splat(1 / np.sqrt(2 * np.pi))
+        return maximum(zero, x) - size * tail
+    steepened = x
+    if kind == GELU_TANH:  # (1 + tanh u) / 2 is the sigmoid of 2u
+        steepened = x * fma(x * x, splat(0.044715), one) * splat(np.sqrt(8 / np.pi))
+    return x / (one + exp(zero - steepened))
+
+
+@kernel
+def _normalise(step: Step, row: int) -> None:
+    x, end, mean = step.x + row * step.x_stride, 4 * step.width, np.float32(0)
+    if step.centred:
+        total = splat(0.0)
+        for at in range(0, end, VECTOR):
+            total = total + load(x + at)
+        mean = np.float32(lane_sum(total) / step.width)
+    squares = splat(0.0)
+    for at in range(0, end, VECTOR):
+        squares = fma(load(x + at) - splat(mean), load(x + at) - splat(mean), squares)
+    padding = -step.width % LANES * np.float64(mean) ** 2
+    factor = splat(1.0 / np.sqrt((lane_sum(squares) - padding) / step.width + step.eps))
+    for at in range(0, end, VECTOR):
+        value = (load(x + at) - splat(mean)) * factor * load(step.data + at)
+        if step.bias:
+            value = value + load(step.bias + at)
+        _put(step, row * step.out_stride + at, value)
+
+
+@kernel
 def embed(step: Step, row: int, token: int, scratch: int) -> None:
     w, kind = strip_address(step, token // STRIP), _kind(step, token // STRIP)
     out = step.out + row * step.out_stride
     if kind >= FLOAT_KINDS:
         read_row(kind, w, token % STRIP, step.width, out)
-        return
-    line_bytes = PANEL_BYTES[kind]
-    panel = w + token % STRIP // PANEL * step.width * line_bytes
-    for i in range(step.width):
-        widen_line(kind, panel + i * line_bytes, scratch)
-        floats(out)[i] = floats(scratch)[token % PANEL]
+    else:
+        line_bytes = PANEL_BYTES[kind]
+        panel = w + token % STRIP // PANEL * step.width * line_bytes
+        for i in range(step.width):
+            widen_line(kind, panel + i * line_bytes, scratch)
+            floats(out)[i] = floats(scratch)[token % PANEL]
+    for at in range(0, 4 * step.width, VECTOR):
+        _put(step, row * step.out_stride + at, load(out + at) * splat(step.factor))
 
 
 @kernel
@@ -61,16 +110,11 @@ def copy(target: int, source: int, width: int) -> None:
 
 @kernel
 def prepare(step: Step, row: int) -> None:
-    """A linear layer's input: normalised if it has a norm, and rounded if it has integer blocks."""
+    """Normalise a row if the step has a norm, and round it if integer blocks are to read it."""
     x = step.x + row * step.x_stride
     if step.data:
-        out, squares = step.out + row * step.out_stride, splat(0.0)
-        for at in range(0, 4 * step.width, VECTOR):
-            squares = fma(load(x + at), load(x + at), squares)
-        factor = splat(1.0 / np.sqrt(lane_sum(squares) / step.width + step.eps))
-        for at in range(0, 4 * step.width, VECTOR):
-            store(out + at, load(x + at) * factor * load(step.data + at))
-        x = out
+        _normalise(step, row)
+        x = step.out + row * step.out_stride
     if step.rounded:
         rounded = step.rounded + row * step.rounded_stride
         for block in range(step.width // BLOCK):
@@ -117,8 +161,8 @@ def linear(step: Step, rows: int, strip: int, ahead: int, scratch: int) -> None:
         place = row * step.out_stride + strip * written
         for at in range(0, written, VECTOR):
             value = load(sums + at)
+            if step.activation:
+                value = _activate(step.activation, value)
             if step.gated:
-                value = value / (splat(1.0) + exp(splat(0.0) - value)) * load(sums + written + at)
-            if step.residual:
-                value = value + load(step.residual + place + at)
-            store(step.out + place + at, value)
+                value = value * load(sums + written + at)
+            _put(step, place + at, value)

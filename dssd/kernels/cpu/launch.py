@@ -21,7 +21,7 @@ from dssd.kernels.cpu.attention import GROUP_ROWS
 from dssd.kernels.cpu.dot import METHOD
 from dssd.kernels.cpu.simd import LANES, REGISTERS, atomic_add, atomic_load, kernel, pause
 from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, PREPARE, ROTATE, STORE
-from dssd.kernels.layout import SEQUENCE, SLOT, TOKEN, Layout
+from dssd.kernels.layout import SEQUENCE, SLOT, Layout
 
 Integers = NDArray[np.int64]
 _POOL = threading.Lock()  # Numba's fallback thread pool aborts when two threads enter it
@@ -88,7 +88,7 @@ def _work(
                 elif step.op == PREPARE:
                     dense.prepare(step, task)
                 elif step.op == EMBED:
-                    dense.embed(step, task, layout[task, TOKEN], scratch)
+                    dense.embed(step, task, layout[task, step.column], scratch)
                 elif step.op == LOAD:
                     kept = step.data + 4 * step.width * layout[task, step.column]
                     dense.copy(step.out + task * step.out_stride, kept, step.width)

@@ -12,11 +12,21 @@ from dssd.kernels.blocks import BLOCK
 from dssd.kernels.cpu import attention
 from dssd.kernels.cpu.block_tile import ROUNDED_BYTES
 from dssd.kernels.cpu.launch import launch
-from dssd.kernels.cpu.step import ATTEND, EMBED, LINEAR, LOAD, PREPARE, ROTATE, STEP, STORE
+from dssd.kernels.cpu.step import (
+    ACTIVATIONS,
+    ATTEND,
+    EMBED,
+    LINEAR,
+    LOAD,
+    PREPARE,
+    ROTATE,
+    STEP,
+    STORE,
+)
 from dssd.kernels.cpu.storage import BlockCache, PackedMatrix, aligned_zeros, round_up
 from dssd.kernels.cpu.tile import COMPACT, STRIP
 from dssd.kernels.layout import SLOT, TOKEN, Layout, Limits
-from dssd.kernels.protocol import Floats
+from dssd.kernels.protocol import Floats, Norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,26 +45,29 @@ class Recorder:
         self.limits = Limits(max_rows)
         self.owners: list[Any] = []  # of memory that the steps know only by its address
 
-    def embed(self, matrix: PackedMatrix) -> Value:
+    def embed(
+        self,
+        matrix: PackedMatrix,
+        column: int = TOKEN,
+        scale: float = 1.0,
+        residual: Value | None = None,
+    ) -> Value:
         assert COMPACT not in matrix.strips[:, 1], "this matrix was not marked as looked up"
-        self.limits.cap(TOKEN, matrix.outputs)
-        width = matrix.inputs
-        return self._add(EMBED, Value(width), width=width, data=matrix.strips, owner=matrix)
+        self.limits.cap(column, matrix.outputs)
+        fields = {"column": column, "factor": scale, "residual": residual, "data": matrix.strips}
+        return self._add(EMBED, Value(matrix.inputs), matrix, width=matrix.inputs, **fields)
 
     def linear(self, x: Value, matrix: PackedMatrix, residual: Value | None = None) -> Value:
         if x.width != matrix.inputs or (residual and residual.width != matrix.outputs):
             raise ValueError(f"a {matrix.outputs} x {matrix.inputs} matrix does not fit its input")
         rounded = Value(x.width // BLOCK * ROUNDED_BYTES // 4) if matrix.rounds_input else None
-        if matrix.norm is not None or rounded:
-            normed = None if matrix.norm is None else Value(x.width)
-            fields = {"x": x, "width": x.width, "data": matrix.norm, "eps": matrix.eps}
-            self.steps.append({"op": PREPARE, "out": normed, "rounded": rounded, **fields})
-            x = normed or x
-        return self._add(
+        if matrix.norm or rounded:
+            x = self._prepare(x, matrix.norm, rounded=rounded)
+        x = self._add(
             LINEAR,
             Value(matrix.outputs),
             x=x,
-            residual=residual,
+            residual=None if matrix.result_norm else residual,
             width=x.width,
             rounded=rounded,
             data=matrix.strips,
@@ -62,8 +75,18 @@ class Recorder:
             owner=matrix,
             scale=matrix.scale,
             bias=matrix.bias,
+            activation=ACTIVATIONS[matrix.activation],
             gated=matrix.gated,
         )
+        return self._prepare(x, matrix.result_norm, residual=residual) if matrix.result_norm else x
+
+    def _prepare(self, x: Value, norm: Norm | None, **fields: Any) -> Value:
+        if norm:
+            fields |= {"out": Value(x.width), "data": norm.weight, "bias": norm.bias}
+            fields |= {"eps": norm.eps, "centred": norm.centred}
+        self.steps.append({"op": PREPARE, "x": x, "width": x.width, **fields})
+        out: Value = fields.get("out", x)
+        return out
 
     def attend(self, qkv: Value, cache: BlockCache, layer: int) -> Value:
         shape = cache.attention
@@ -78,7 +101,9 @@ class Recorder:
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,
             "head_dim": shape.head_dim,
-            "rotations": cache.rotations,
+            "rotations": cache.rotations[layer],
+            "rotated": cache.rotations[layer].shape[1],
+            "factor": shape.score_scale,
             "sequence_bytes": cache.data.strides[0],
             "block_bytes": cache.data.strides[1],
             "head_bytes": cache.data.strides[3],

@@ -34,7 +34,7 @@ FEWEST_WEIGHTS = 1 << 21  # a smaller matrix is read in less time than screening
 
 
 def can_screen(matrix: PackedMatrix) -> bool:
-    plain = matrix.scale is None and matrix.bias is None and not matrix.gated
+    plain = matrix.scale is None and matrix.bias is None and not matrix.activation
     floats = [type(part) for part in matrix.parts] == [FloatStrips]
     large = matrix.outputs * matrix.inputs >= FEWEST_WEIGHTS and matrix.inputs % BLOCK == 0
     return plain and floats and large and HAS_FLOAT16

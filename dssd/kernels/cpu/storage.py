@@ -176,16 +176,17 @@ class PackedMatrix:
     """A `Linear` with its weights in strips of outputs. Each strip has its own kind of weight."""
 
     def __init__(self, linear: Linear, slabs: Slabs) -> None:
-        self.gated, self.eps = linear.gated, linear.eps
+        self.gated, self.activation = linear.gated, linear.activation
         self.outputs, self.inputs = len(linear.weight) // (1 + self.gated), linear.weight.shape[1]
         self.parts = [_strips(part, linear, slabs) for part in _parts(linear)]
         self.rounds_input = any(part.rounds_input for part in self.parts)
         # Each strip's address and kind.
         self.strips = np.array([(at, part.kind) for part in self.parts for at in part.addresses])
         self.scale, self.bias = map(self._per_output, (linear.scale, linear.bias))
-        self.norm = None
-        if linear.norm is not None:
-            self.norm = F.pad(linear.norm.float(), (0, -self.inputs % STRIP)).numpy()
+        self.norm, self.result_norm = (
+            norm and norm.map(lambda part: F.pad(part.float(), (0, -len(part) % STRIP)).numpy())
+            for norm in (linear.norm, linear.result_norm)
+        )
 
     def selection(self) -> "PackedMatrix":
         """The same without its norm, and with a list of strips that is free to be rewritten."""
@@ -204,7 +205,7 @@ class BlockCache:
 
     def __init__(self, attention: Attention, layers: int, slots: int, sequences: int) -> None:
         self.attention, self.slots, self.sequences = attention, slots, sequences
-        self.rotations = attention.rotations(slots).numpy()
+        self.rotations = [table.numpy() for table in attention.rotations(layers, slots)]
         dim = attention.head_dim
         outer = (sequences, round_up(slots, BLOCK) // BLOCK, layers, attention.kv_heads)
         half = attention.half_cache and HAS_FLOAT16

@@ -43,20 +43,28 @@ def _head(
 @triton.jit
 def _turned(
     x: Pointer,
-    turn: Pointer,
+    rotations: Pointer,
+    position: tl.tensor,
     norm: Pointer,
     EPS: tl.constexpr,
+    ROTATED: tl.constexpr,
     DIM: tl.constexpr,
     DIM2: tl.constexpr,
 ) -> tl.tensor:
     at = tl.arange(0, DIM2)
-    partner, turn = (at + DIM // 2) % DIM, turn + at % (DIM // 2)
-    own, other = tl.load(x + at, at < DIM, 0.0), tl.load(x + partner)
+    own = tl.load(x + at, at < DIM, 0.0)
     if norm is not None:
         factor = 1 / tl.sqrt_rn(tl.sum(own * own) / DIM + EPS)
         own *= factor * tl.load(norm + at, at < DIM, 0.0)
-        other *= factor * tl.load(norm + partner)
-    return own * tl.load(turn) + tl.where(at < DIM // 2, -other, other) * tl.load(turn + DIM // 2)
+    if ROTATED > 0:
+        partner = (at + ROTATED // 2) % ROTATED
+        turn, other = rotations + position * ROTATED + at % (ROTATED // 2), tl.load(x + partner)
+        if norm is not None:
+            other *= factor * tl.load(norm + partner)
+        other = tl.where(at < ROTATED // 2, -other, other)
+        turned = own * tl.load(turn) + other * tl.load(turn + ROTATED // 2)
+        own = tl.where(at < ROTATED, turned, own)
+    return own
 
 
 @triton.jit
@@ -64,6 +72,8 @@ def rotate(
     layout: Pointer,
     qkv: Pointer,
     rotations: Pointer,
+    ROTATED: tl.constexpr,
+    SCALE: tl.constexpr,
     query_norm: Pointer,
     key_norm: Pointer,
     EPS: tl.constexpr,
@@ -82,16 +92,16 @@ def rotate(
     position, mask = field(layout, row, POSITION), at < DIM
     take_turn(OVERLAP)
     if position >= 0:
-        turn = rotations + position * DIM
         qkv += row * (KV_HEADS * (SHARE + 2) * DIM)
         for each in tl.static_range(SHARE):
             head = (kv_head * SHARE + each) * DIM
-            query = _turned(qkv + head, turn, query_norm, EPS, DIM, DIM2)
-            tl.store(queries + row * (KV_HEADS * SHARE * DIM) + head + at, query * DIM**-0.5, mask)
+            query = _turned(qkv + head, rotations, position, query_norm, EPS, ROTATED, DIM, DIM2)
+            tl.store(queries + row * (KV_HEADS * SHARE * DIM) + head + at, query * SCALE, mask)
         qkv += (KV_HEADS * SHARE + kv_head) * DIM
         slot = field(layout, row, SLOT).to(tl.int64)
         place = _head(layout, row, capacity, KV_HEADS, DIM) + slot * (KV_HEADS * DIM) + at
-        tl.store(keys + place, _turned(qkv, turn, key_norm, EPS, DIM, DIM2), mask)
+        key = _turned(qkv, rotations, position, key_norm, EPS, ROTATED, DIM, DIM2)
+        tl.store(keys + place, key, mask)
         tl.store(values + place, tl.load(qkv + KV_HEADS * DIM + at, mask), mask)
 
 

@@ -1,4 +1,4 @@
-"""Linear layers, with their norm, activation and residual, and the embedding.
+"""Linear layers, with their RMS norm, activation and residual; other norms; and the embedding.
 
 There is one tile, and a matrix's shape alone decides how its sums are split. So a row goes through
 the same instructions in a pass of any size, and gets the same bits.
@@ -7,7 +7,7 @@ the same instructions in a pass of any size, and gets the same bits.
 import triton
 import triton.language as tl
 
-from dssd.kernels.cuda.rows import PIECE, POSITION, TOKEN, Pointer, field, take_turn
+from dssd.kernels.cuda.rows import PIECE, POSITION, Pointer, field, take_turn
 
 ROWS, WIDTH = tl.constexpr(32), tl.constexpr(128)  # of a tile
 LINE = tl.constexpr(144)  # of a split's results: WIDTH sums, then the sum of squares
@@ -39,6 +39,17 @@ def _product(x: tl.tensor, weights: tl.tensor, THIRDS: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        x = x * tl.sigmoid(x)
+    elif KIND == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u
+        x = x * tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+    return x
+
+
+@triton.jit
 def linear(
     layout: Pointer,
     x: Pointer,
@@ -56,6 +67,7 @@ def linear(
     SPLITS: tl.constexpr,
     STEPS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     THIRDS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -107,10 +119,10 @@ def linear(
             sums += tl.load(bias + tile * WIDTH + columns)[None, :]
         if GATED:
             gate, up = tl.split(tl.reshape(sums, (ROWS, WIDTH // 2, 2)))
-            result = gate * tl.sigmoid(gate) * up
+            result = _activate(gate, ACTIVATION) * up
             outputs = tile * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
         else:
-            result, outputs = sums, tile * WIDTH + columns[None, :]
+            result, outputs = _activate(sums, ACTIVATION), tile * WIDTH + columns[None, :]
         places, mask = rows[:, None] * OUTPUTS + outputs, live[:, None] & (outputs < OUTPUTS)
         if residual is not None:
             result += tl.load(residual + places, mask)
@@ -118,18 +130,52 @@ def linear(
 
 
 @triton.jit
+def normalise(
+    layout: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE2: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Grid: rows. SIZE2 is the width, rounded up to a power of two."""
+    row, at = tl.program_id(0), tl.arange(0, SIZE2)
+    mask = at < tl.where(field(layout, row, POSITION) >= 0, SIZE, 0)
+    take_turn(OVERLAP)
+    values = tl.load(x + row * SIZE + at, mask, 0.0)
+    if CENTRED:
+        values = tl.where(mask, values - tl.sum(values) / SIZE, 0.0)
+    values *= tl.load(weight + at, mask, 0.0) / tl.sqrt_rn(tl.sum(values * values) / SIZE + EPS)
+    if bias is not None:
+        values += tl.load(bias + at, mask, 0.0)
+    if residual is not None:
+        values += tl.load(residual + row * SIZE + at, mask, 0.0)
+    tl.store(out + row * SIZE + at, values, mask)
+
+
+@triton.jit
 def embed(
     layout: Pointer,
     weights: Pointer,
+    residual: Pointer,
     out: Pointer,
+    COLUMN: tl.constexpr,
+    SCALE: tl.constexpr,
     INPUTS: tl.constexpr,
     STEPS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """Grid: rows, pieces."""
     row, at = tl.program_id(0), tl.program_id(1) * PIECE + tl.arange(0, PIECE)
-    token = field(layout, row, TOKEN).to(tl.int64)
+    token = field(layout, row, COLUMN).to(tl.int64)
     line = (token // WIDTH * STEPS + at // DEPTH) * WIDTH + token % WIDTH
     mask = at < tl.where(token >= 0, INPUTS, 0)
-    values = tl.load(weights + line * DEPTH + at % DEPTH, mask)
-    tl.store(out + row * INPUTS + at, values.to(tl.float32), mask)
+    values = tl.load(weights + line * DEPTH + at % DEPTH, mask).to(tl.float32) * SCALE
+    if residual is not None:
+        values += tl.load(residual + row * INPUTS + at, mask)
+    tl.store(out + row * INPUTS + at, values, mask)

@@ -12,6 +12,7 @@ from dssd.kernels.cuda import attention, dense, pick, rows
 from dssd.kernels.cuda.storage import TiledMatrix
 from dssd.kernels.cuda.tuning import Tuning
 from dssd.kernels.layout import SLOT, TOKEN, Limits
+from dssd.kernels.protocol import Norm
 from dssd.kernels.reference import ReferenceCache
 
 PIECE, TILE_ROWS = rows.PIECE.value, dense.ROWS.value
@@ -26,15 +27,23 @@ class TritonOps:
     arrivals: Tensor  # zeros, which the splits of a linear layer count in and leave as zeros
     tuning: Tuning
 
-    def embed(self, matrix: TiledMatrix) -> Tensor:
-        self.limits.cap(TOKEN, matrix.outputs)
+    def embed(
+        self,
+        matrix: TiledMatrix,
+        column: int = TOKEN,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        self.limits.cap(column, matrix.outputs)
         out, grid = self._new(matrix.inputs), (self.rows, triton.cdiv(matrix.inputs, PIECE))
-        self._run(
-            dense.embed, grid, matrix.weights, out, matrix.inputs, matrix.steps, matrix.tile.depth
-        )
+        shape = matrix.inputs, matrix.steps, matrix.tile.depth
+        self._run(dense.embed, grid, matrix.weights, residual, out, column, float(scale), *shape)
         return out
 
     def linear(self, x: Tensor, matrix: TiledMatrix, residual: Tensor | None = None) -> Tensor:
+        norm, after = matrix.norm, matrix.result_norm
+        if norm and (norm.centred or norm.bias is not None):  # the product can take in no more
+            x, norm = self._normalise(x, norm), None
         grid = triton.cdiv(self.rows, TILE_ROWS), matrix.tiles, matrix.splits
         out, shares = self._new(matrix.outputs), None
         if matrix.splits > 1:
@@ -43,11 +52,20 @@ class TritonOps:
         self._follow(
             dense.linear,
             grid,
-            *(x, matrix.weights, matrix.norm, matrix.scale, matrix.bias, residual),
-            *(out, shares, self.arrivals, matrix.eps, matrix.inputs, matrix.outputs),
-            *(matrix.splits, matrix.steps // matrix.splits, tile.depth, matrix.gated, tile.thirds),
+            *(x, matrix.weights, norm and norm.weight, matrix.scale, matrix.bias),
+            *(None if after else residual, out, shares, self.arrivals, norm and norm.eps),
+            *(matrix.inputs, matrix.outputs, matrix.splits, matrix.steps // matrix.splits),
+            *(tile.depth, matrix.activation, matrix.gated, tile.thirds),
             num_warps=tile.warps,
             num_stages=tile.stages,
+        )
+        return self._normalise(out, after, residual) if after else out
+
+    def _normalise(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        out = self._new(width := x.shape[1])
+        fixed = norm.eps, norm.centred, width, triton.next_power_of_2(width)
+        self._follow(
+            dense.normalise, (self.rows,), x, norm.weight, norm.bias, residual, out, *fixed
         )
         return out
 
@@ -64,9 +82,9 @@ class TritonOps:
 
         grid, window = (self.rows, kv_heads), cache.attention.window(layer)
         norms = *((None, None) if cache.norms is None else cache.norms[layer]), cache.attention.eps
-        self._follow(
-            attention.rotate, grid, qkv, cache.rotations, *norms, *both, *shape, num_warps=2
-        )
+        rotated, scale = cache.rotations[layer].shape[1], cache.attention.score_scale
+        rope = cache.rotations[layer] if rotated else None, rotated, scale
+        self._follow(attention.rotate, grid, qkv, *rope, *norms, *both, *shape, num_warps=2)
         far = triton.cdiv(self.rows, group), kv_heads, attention.LANES.value
         self._follow(
             attention.attend_far,

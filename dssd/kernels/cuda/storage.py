@@ -26,7 +26,7 @@ class TiledMatrix:
     """A `Linear` with its weights as [tiles, steps, WIDTH, depth]: a program reads one stretch."""
 
     def __init__(self, linear: Linear, device: torch.device, tile: Tile) -> None:
-        self.gated, self.eps, self.tile = linear.gated, linear.eps, tile
+        self.gated, self.activation, self.tile = linear.gated, linear.activation, tile
         self.outputs, self.inputs = len(linear.weight) // (1 + self.gated), linear.weight.shape[1]
         padding = (0, -self.inputs % tile.depth)
         weight = F.pad(_in_tiles(linear.weight.detach().to(device), self.gated), padding)
@@ -40,7 +40,10 @@ class TiledMatrix:
             part if part is None else _in_tiles(part.to(device).float()[:, None], self.gated)
             for part in (linear.scale, linear.bias)
         )
-        self.norm = None if linear.norm is None else F.pad(linear.norm.to(device).float(), padding)
+        self.norm, self.result_norm = (
+            norm and norm.map(lambda part: F.pad(part.to(device).float(), padding))
+            for norm in (linear.norm, linear.result_norm)
+        )
 
     def index(self, rows: Sequence[int]) -> tuple[Tensor, slice, Tensor]:
         """Of these outputs' weights."""

@@ -25,15 +25,19 @@ _LLAMA_3 = rf"{_CONTRACTIONS}|{_WORD_START}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n
 _QWEN_2 = _LLAMA_3.replace("{1,3}", "")
 _CASED = rf"{_WORD_START}{_UPPER}*{_LOWER}+|{_WORD_START}{_UPPER}+{_LOWER}*"
 _TEKKEN = rf"{_CASED}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_GPT_4O = rf"(?:{_CASED}){_CONTRACTIONS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 _DIGITS = "digits"  # each by itself, and then as GPT-2
 # A file only names how its text is cut before merging. None is GPT-2's own way.
 SPLITS = {
-    "gpt-2": None,
+    **dict.fromkeys(("gpt-2", "olmo", "mpt")),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _DIGITS),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), _LLAMA_3),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "dbrx"), _LLAMA_3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN_2),
     "tekken": _TEKKEN,
+    "gpt-4o": _GPT_4O,
 }
+COMPOSED = ("qwen2", "deepseek-r1-qwen", "olmo", "mpt")  # these first bring a text into NFC
+WITH_BOS = ("llama3", "llama-v3", "llama-bpe", "tekken")  # unless the file says otherwise
 
 
 def read_tokenizer(name: str, keys: Mapping[str, Any]) -> Any:
@@ -51,9 +55,16 @@ def read_tokenizer(name: str, keys: Mapping[str, Any]) -> Any:
     backend = (
         _byte_level(name, own, vocabulary) if kind == "gpt2" else _sentencepiece(own, vocabulary)
     )
+    # Phi-3's markers swallow the space after them, which llama.cpp knows by the model's name.
+    strips = kind == "llama" and keys.get("general.architecture") == "phi3"
     backend.add_tokens(
         [
-            AddedToken(piece, special=type_ != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                piece,
+                special=type_ != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and piece not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for _, piece, type_ in used
             if type_ in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
         ]
@@ -61,7 +72,7 @@ def read_tokenizer(name: str, keys: Mapping[str, Any]) -> Any:
 
     roles = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
     ids = {ours: own[key] for theirs, ours in roles.items() if (key := f"{theirs}_token_id") in own}
-    usual = {"bos": kind == "llama" or SPLITS.get(own.get("pre", "")) in (_LLAMA_3, _TEKKEN)}
+    usual = {"bos": kind == "llama" or own.get("pre") in WITH_BOS}
     added = {
         role: id_ for role, id_ in ids.items() if own.get(f"add_{role}_token", usual.get(role))
     }
@@ -100,7 +111,7 @@ def _byte_level(name: str, own: Mapping[str, Any], vocabulary: dict[str, int]) -
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     elif split:
         steps.insert(0, pre_tokenizers.Split(Regex(split), "isolated"))
-    if split == _QWEN_2:
+    if pre in COMPOSED:
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     return backend

@@ -13,30 +13,46 @@ import torch
 from dssd.errors import InputError
 from dssd.kernels.blocks import Blocks
 from dssd.kernels.protocol import Weight
-from dssd.model.architecture import expects
+from dssd.model.family import Family
 from dssd.model.gguf import types
 from dssd.model.gguf.file import TensorPlace, reading
 
 ROPE_FACTORS = "rope_freqs.weight"
-OUTSIDE = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+LONG_ROPE = {f"rope_factors_{each}.weight": f"{each}_factor" for each in ("short", "long")}
+REORDERED = ("llama", "granite", "smollm3")  # the architectures that need `rotary_order`
+OUTSIDE = {
+    "embedding": "token_embd",
+    "positions": "position_embd",
+    "final_norm": "output_norm",
+    "output": "output",
+}
 IN_A_LAYER = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "attention_norm": "attn_norm",
+    **{part: f"attn_{part}" for part in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
+    "out": "attn_output",
+    "attention_result_norm": "post_attention_norm",
+    "mlp_norm": "ffn_norm",
+    **{part: f"ffn_{part}" for part in ("gate", "up", "down")},
+    "gate_up": "ffn_up",
+    "mlp_result_norm": "post_ffw_norm",
 }
 
 
-def tensor_names(layers: int) -> dict[str, str]:
+def tensor_names(family: Family, layers: int) -> dict[str, str]:
     """The checkpoint's name for each of GGUF's."""
-    stems = OUTSIDE | {
-        f"blk.{layer}.{theirs}": f"model.layers.{layer}.{ours}"
+    stems: dict[str, tuple[str, int]] = {theirs: (part, 0) for part, theirs in OUTSIDE.items()}
+    stems |= {
+        f"blk.{layer}.{theirs}": (part, layer)
         for layer in range(layers)
-        for theirs, ours in IN_A_LAYER.items()
+        for part, theirs in IN_A_LAYER.items()
+        if part in family.names
     }
-    return {f"{a}.{kind}": f"{b}.{kind}" for a, b in stems.items() for kind in ("weight", "bias")}
+    return {
+        f"{theirs}.{kind}": family.name(part, layer, kind)
+        for theirs, (part, layer) in stems.items()
+        if part in family.names
+        for kind in ("weight", "bias")[: 1 + family.has_bias(part)]
+    }
 
 
 def rotary_order(outputs: int, head_dim: int) -> np.ndarray:
@@ -47,13 +63,19 @@ def rotary_order(outputs: int, head_dim: int) -> np.ndarray:
 
 class GgufWeights:
     def __init__(
-        self, name: str, keys: Mapping[str, Any], places: Mapping[str, TensorPlace], config: Any
+        self,
+        name: str,
+        keys: Mapping[str, Any],
+        places: Mapping[str, TensorPlace],
+        config: Any,
+        family: Family,
     ) -> None:
-        self._name, self._head_dim = name, config.head_dim
-        self._reordered = keys["general.architecture"] == "llama"
-        names = tensor_names(config.num_hidden_layers) | {ROPE_FACTORS: ROPE_FACTORS}
+        self._name, self._family, self._config = name, family, config
+        self._reordered = keys["general.architecture"] in REORDERED
+        names = tensor_names(family, config.num_hidden_layers) | {ROPE_FACTORS: ROPE_FACTORS}
+        places = {key: place for key, place in places.items() if key not in LONG_ROPE}
         for key, place in places.items():
-            if key not in names or not expects(config, names[key]):
+            if key not in names:
                 raise InputError(f"{name} has the tensor {key}, and DSSD lacks what that is for.")
             if not 0 < len(place.shape) <= 2 or not place.size:
                 raise InputError(f"{key} in {name} has the shape {list(place.shape)}.")
@@ -88,8 +110,8 @@ class GgufWeights:
         parts = (weight.scales, weight.minimums) if isinstance(weight, Blocks) else weight.aminmax()
         if not all(torch.as_tensor(part).isfinite().all() for part in parts if part is not None):
             raise InputError(f"{name} in {self._name} holds a NaN or an infinity.")
-        if self._reordered and (".q_proj." in name or ".k_proj." in name):
-            return weight[rotary_order(len(weight), self._head_dim)]
+        if self._reordered and self._family.part(name) in ("q", "k"):
+            return weight[rotary_order(len(weight), self._config.head_dim)]
         return weight
 
     @cached_property

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from dssd.kernels.cuda import CudaKernels
 from dssd.kernels.cuda.ops import TritonOps
 from dssd.kernels.cuda.tuning import tuning_for
-from dssd.kernels.protocol import Attention, Linear
+from dssd.kernels.protocol import Attention, Linear, Norm, Rope
 
 
 def build(architecture):
@@ -38,13 +38,16 @@ def build(architecture):
     TritonOps._run = compile_only
     kernels = CudaKernels(torch.device("cpu"))
     kernels.tuning = tuning_for(divmod(architecture, 10))
-    hidden, shape = 1024, Attention(8, 2, 128, Attention.rotary_frequencies(128, 1e4))
+    hidden, shape = 1024, Attention(8, 2, 128, Rope.usual(96, 1e4))
     shape = replace(shape, windows={0: 40}, norms=torch.ones(1, 2, 128))
     ones = torch.ones(2 * hidden, hidden)
-    qkv = kernels.matrix(Linear(ones[:1536].bfloat16(), norm=ones[0]))
-    gated = kernels.matrix(Linear(ones, bias=ones[:, 0], norm=ones[0], gated=True).quantized())
-    wide = kernels.matrix(replace(Linear(ones[:, :64].repeat(25, 1)), norm=ones[0, :64]))
-    half = kernels.matrix(Linear(ones[:64].half()))
+    qkv = kernels.matrix(Linear(ones[:1536].bfloat16(), norm=Norm(ones[0])))
+    gated = kernels.matrix(
+        Linear(ones, bias=ones[:, 0], norm=Norm(ones[0]), activation="silu", gated=True).quantized()
+    )
+    wide = kernels.matrix(replace(Linear(ones[:, :64].repeat(25, 1)), norm=Norm(ones[0, :64])))
+    centred = Norm(ones[0], bias=ones[0], centred=True)
+    half = kernels.matrix(Linear(ones[:64].half(), norm=centred, activation="gelu"))
     cache, table = kernels.cache(shape, 1, 64), kernels.table(64, hidden)
 
     def compute(ops):

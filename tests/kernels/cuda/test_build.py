@@ -6,7 +6,17 @@ import sys
 import pytest
 
 SHARED_KIB = {75: 64, 80: 163, 90: 227, 120: 99}  # for one program, by architecture
-KERNELS = {"embed", "linear", "rotate", "attend_far", "attend_near", "exchange", "move", "pick"}
+KERNELS = {
+    "embed",
+    "normalise",
+    "linear",
+    "rotate",
+    "attend_far",
+    "attend_near",
+    "exchange",
+    "move",
+    "pick",
+}
 
 
 @pytest.mark.triton

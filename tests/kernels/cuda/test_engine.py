@@ -60,7 +60,9 @@ def test_all_drafters_give_the_ids_of_plain_decoding_and_of_the_cpu(engine, smal
     assert run.ids[:20] == on_cpu.generate(PROMPT, max_new_tokens=TOKENS, **options).ids[:20]
 
 
-@pytest.mark.parametrize("family", FAMILIES if GPU else ["mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "family", FAMILIES if GPU else ["qwen2", "gemma3", "gpt2", "gpt_neox", "smollm3"]
+)
 def test_each_family_has_the_logits_of_transformers(kernels, tmp_path, family):
     save_model(tmp_path, **FAMILIES[family], **({} if GPU else SHAPE))
     ids = np.random.default_rng(0).integers(0, 323, 96 if GPU else 12).tolist()

@@ -7,7 +7,7 @@ import torch
 from dssd import InputError
 from dssd.kernels import choose_kernels
 from dssd.kernels.layout import branches, chain, in_place
-from dssd.kernels.protocol import Attention, Linear
+from dssd.kernels.protocol import Attention, Linear, Norm, Rope
 from dssd.sampling import Sampler
 
 REFERENCE = choose_kernels("cpu", "reference")
@@ -30,8 +30,18 @@ def test_linear_has_float32_quality_and_the_same_bits_for_any_rows(
     rows, linear = 35, Linear(torch.randn(outputs * (1 + fused), inputs) / inputs**0.5)
     if fused:
         linear = replace(
-            linear, bias=torch.randn(2 * outputs), norm=torch.randn(inputs), gated=True
+            linear,
+            bias=torch.randn(2 * outputs),
+            norm=Norm(torch.randn(inputs)),
+            activation="silu",
+            gated=True,
         )
+    elif inputs == 70:
+        norm, after = (
+            Norm(torch.randn(70), bias=torch.randn(70), centred=True),
+            Norm(torch.randn(130)),
+        )
+        linear = replace(linear, norm=norm, activation="gelu_tanh", result_norm=after)
     if dtype == torch.int8:
         linear = linear.quantized()
     linear = replace(linear, weight=linear.weight.to(dtype))
@@ -54,7 +64,7 @@ def test_linear_has_float32_quality_and_the_same_bits_for_any_rows(
 def attention_program(kernels, heads, kv_heads, dim, slots, sequences=1, window=None, normed=False):
     """Over a cache that is full of random keys and values."""
     torch.manual_seed(0)
-    shape = Attention(heads, kv_heads, dim, Attention.rotary_frequencies(dim, 1e4))
+    shape = Attention(heads, kv_heads, dim, Rope.usual(dim, 1e4))
     norms = torch.randn(2, 2, dim) if normed else None
     shape = replace(shape, windows={1: window} if window else {}, norms=norms)
     matrix = kernels.matrix(Linear(2 * torch.randn(200, (heads + 2 * kv_heads) * dim)))
