@@ -252,14 +252,18 @@ def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[
                     )
                     follow_up = gr.Button("Follow up", min_width=104, elem_id="follow-up")
                     stop = gr.Button("Stop", scale=0, min_width=70, elem_id="stop")
-                picker = gr.Examples(
-                    [each["prompt"] for each in examples.values()],
-                    prompt,
-                    example_labels=list(examples),
-                    cache_examples=False,
-                    elem_id="examples",
-                    api_visibility="private",
-                )
+                prompts = {name: each["prompt"] for name, each in examples.items()}
+                pickers = [
+                    gr.Examples(
+                        list(named.values()),
+                        prompt,
+                        example_labels=list(named),
+                        cache_examples=False,
+                        elem_id=kind,
+                        api_visibility="private",
+                    )
+                    for kind, named in (("examples", prompts), ("openings", static.openings()))
+                ]
                 choices = [(short_name(name), name) for name in worker.models]
                 model = gr.Dropdown(choices, label="Model", filterable=False, elem_id="model")
                 model_line = _view(fill("page", "model_line"), "modelLine(element)")
@@ -290,7 +294,8 @@ def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[
         # The worker does the queueing, and Generate may follow Stop at once.
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)
-        for start in (generate.click, prompt.submit, picker.load_input_event.then):
+        picked = (picker.load_input_event.then for picker in pickers)
+        for start in (generate.click, prompt.submit, *picked):
             start(events.answer, inputs, results, **streamed).failure(None, js=NO_ANSWER)
         following = follow_up.click(events.answer, inputs, results, js=WITH_HISTORY, **streamed)
         following.failure(None, js=NO_ANSWER)

@@ -19,3 +19,7 @@ def styles() -> str:
 
 def examples() -> dict[str, dict[str, str]]:
     return tomllib.loads(read("examples.toml"))
+
+
+def openings() -> dict[str, str]:
+    return tomllib.loads(read("openings.toml"))

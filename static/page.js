@@ -14,6 +14,10 @@ export function modelLine(element) {
       element.querySelector(`[data-slot="${slot}"]`).innerHTML = html;
       // The style sheet then hides those drafters from the form.
       document.body.dataset.lacks = element.querySelector("[data-lacks]")?.dataset.lacks ?? "";
+      const box = document.querySelector("#prompt textarea");
+      box.dataset.usual ??= box.placeholder;
+      const base = document.body.dataset.lacks.includes("chat");
+      box.placeholder = base ? "Write the start of a text, and the model goes on." : box.dataset.usual;
     },
   });
 }

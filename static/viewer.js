@@ -124,6 +124,8 @@ export class Viewer {
     for (const button of this.root.querySelectorAll("[data-turn]")) {
       button.hidden = !this.runs.ofTurn(button.dataset.turn);
     }
+    const chat = run.saved ? recordOf(run).setup.chat : !document.body.dataset.lacks?.includes("chat");
+    this.find(".answer-heading").textContent = chat === false ? "Continuation" : "Answer";
     this.runs.mark(run);
     if (!run.running) this.tabs.offer("Analysis", Boolean(run.slots.analysis));
     this.inspector.load(run);

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from dssd.bench.records import DRAFTING, PLAIN, Contender, Plan
+from dssd.bench.records import COPYING, DRAFTING, PLAIN, Contender, Plan
 from dssd.errors import InputError
 
 OWN = "own"  # the process of DSSD's contenders
@@ -32,7 +32,9 @@ def _ablations(setup: Mapping[str, Any]) -> list[Contender]:
     return [*found, _own("with-wrong", f"{about}, beside all others", drafters=[*names, WRONG])]
 
 
-def _peers(weights: str, same_as_source: bool, assisted: bool) -> list[Contender]:
+def _peers(setup: Mapping[str, Any], assisted: bool) -> list[Contender]:
+    weights, dtype = setup["weights"], setup["peer_dtype"]
+
     def peer(name: str, about: str, baseline: str, *settings: Mapping[str, Any]) -> Contender:
         return Contender(name, about, name, baseline, settings or [{}])
 
@@ -54,20 +56,19 @@ def _peers(weights: str, same_as_source: bool, assisted: bool) -> list[Contender
         peer("llama.cpp-lookup", f"{weights} with n-gram drafting", "llama.cpp", *lookups),
         peer("llama.cpp-draft", f"{weights} with a Q8_0 draft model", "llama.cpp", *helped),
         peer("llama.cpp-q8", "Q8_0: rounded, so a different model", "llama.cpp-q8", *usual),
-        peer("transformers", "bfloat16", "transformers"),
-        peer("transformers-lookup", "bfloat16 with prompt lookup", "transformers", *copies),
+        peer("transformers", dtype, "transformers"),
+        peer("transformers-lookup", f"{dtype} with prompt lookup", "transformers", *copies),
     ]
-    found.append(peer("transformers-assistant", "bfloat16 with an assistant model", "transformers"))
+    found.append(peer("transformers-assistant", f"{dtype} with an assistant model", "transformers"))
     left_out = ["llama.cpp-draft", "transformers-assistant"] * (not assisted)
-    if not same_as_source:  # these read the safetensors that the model was made from
+    left_out += ["llama.cpp*"] * (not setup["has_gguf_form"])
+    if not setup["safetensors"]:  # these read the safetensors that the model was made from
         left_out += "llama.cpp-q8", "transformers*"
     return [each for each in found if not any(fnmatchcase(each.name, name) for name in left_out)]
 
 
 def choose_contenders(plan: Plan, setup: Mapping[str, Any], assisted: bool) -> list[Contender]:
-    further = _ablations(setup) * plan.ablate + (
-        _peers(setup["weights"], setup["safetensors"], assisted) if plan.peers else []
-    )
+    further = _ablations(setup) * plan.ablate + (_peers(setup, assisted) if plan.peers else [])
     for pattern in plan.only:
         if not any(fnmatchcase(each.name, pattern) for each in further):
             offer = ", ".join(each.name for each in further) or "none without --peers or --ablate"
@@ -77,5 +78,6 @@ def choose_contenders(plan: Plan, setup: Mapping[str, Any], assisted: bool) -> l
     return [
         _own(PLAIN, "DSSD's plain decoding", drafters=[]),
         _own(DRAFTING, "DSSD's default drafting"),
-        *(each for each in further if each.name in names),
+        *[_own(COPYING, "The copy drafter alone", drafters=["copy"])] * bool(setup["drafters"][1:]),
+        *(each for each in further if each.name in names - {COPYING}),
     ]

@@ -10,6 +10,7 @@ from dssd.drafters.protocol import Draft
 from dssd.drafters.tree import Node
 from dssd.engine import Engine
 from dssd.kernels.cpu.threads import usable_cores
+from dssd.model.weights import WEIGHT_TYPES
 from dssd.progress import Progress
 from dssd.sampling import Sampler
 from dssd.text.messages import Prompt, with_system
@@ -32,6 +33,7 @@ class WrongDrafter:
 class DssdEngine:
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._engine = Engine.load(plan.model, progress=progress, **plan.loading)
+        self._engine.measure_batches()
         names = "max_new_tokens", "temperature", "seed", "chat_template_kwargs"
         self._options, self._system = {name: vars(plan)[name] for name in names}, plan.system
 
@@ -43,7 +45,14 @@ class DssdEngine:
             "family": engine.model.checkpoint.config.model_type,
             "weights": engine.setup.weights,
             "safetensors": not (engine.model.checkpoint.gguf or engine.model.checkpoint.rounding),
+            "has_gguf_form": bool(engine.model.checkpoint.family),
+            "peer_dtype": str(WEIGHT_TYPES.get(str(engine.setup.weights), "")).removeprefix(
+                "torch."
+            ),
+            "chat": engine.setup.chat,
+            "has_pack": bool(engine.pack),
             "pack_from": engine.setup.pack_from,
+            "notice": engine.setup.notice,
             "device": device.type,
             "hardware": engine.setup.device,
             "kernels": engine.model.kernels.name,
@@ -55,6 +64,13 @@ class DssdEngine:
             "draft_model": engine.draft_model and engine.draft_model.checkpoint.label,
             "sampling": vars(sampler),
             "end_ids": sorted(engine.model.checkpoint.end_ids),
+        }
+
+    def costs(self) -> dict[str, Any]:
+        engine = self._engine
+        return {
+            "pass_seconds": engine.costs.by_rows(0),
+            "batch_seconds": engine.setup.batch_seconds,
         }
 
     def assistant(self) -> str | None:

@@ -1,4 +1,4 @@
-"""transformers' `generate` in bfloat16 as a contender."""
+"""transformers' `generate` as a contender."""
 
 import time
 from collections.abc import Mapping
@@ -32,18 +32,19 @@ class TransformersEngine:
     ) -> None:
         transformers.logging.set_verbosity_error()
         torch.set_num_threads(setup["threads"])
-        self._model, sampling = self._load(model, setup["device"]), dict(setup["sampling"])
+        self._model, sampling = self._load(model, setup), dict(setup["sampling"])
         self._seed = sampling.pop("seed")
         self._options = {"repetition_penalty": sampling["repetition_penalty"], "do_sample": False}
         self._options["eos_token_id"] = setup["end_ids"] or None
         if sampling["temperature"]:
             self._options |= sampling | {"do_sample": True, "min_p": sampling["min_p"] or None}
         if assistant:
-            self._options["assistant_model"] = self._load(assistant, setup["device"])
+            self._options["assistant_model"] = self._load(assistant, setup)
 
     @staticmethod
-    def _load(name: str, device: str) -> Any:
-        return load_in_transformers(Checkpoint(name), torch.bfloat16).to(device)
+    def _load(name: str, setup: Mapping[str, Any]) -> Any:
+        dtype = getattr(torch, setup["peer_dtype"])
+        return load_in_transformers(Checkpoint(name), dtype).to(setup["device"])
 
     def version(self) -> str:
         return f"transformers {transformers.__version__}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 PLAIN, DRAFTING = "plain", "dssd"  # the two contenders that every benchmark has
+COPYING = "only-copy"  # which it has too, unless DSSD has no other drafter
 
 
 @dataclass(frozen=True)

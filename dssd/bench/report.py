@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dssd.bench.records import DRAFTING, PLAIN, Contender, Measurement, Trial
+from dssd.bench.verdict import conclude, next_step, verdict
 from dssd.records.generation import acceptance_by_depth
 
 FORMAT = 1
@@ -69,10 +70,10 @@ def _drafting(trials: Sequence[Trial]) -> dict[str, Any] | None:
     }
 
 
-def _verdict(
+def _notes(
     setup: Mapping[str, Any], drafting: Mapping[str, Any] | None, counts: Mapping[str, int]
 ) -> list[str]:
-    lines = ["No answer was long enough to have a speed."]
+    lines = []
     if drafting:
         tau, spent = drafting["tau"], drafting["drafting_cost"]
         depths = ", ".join(f"{share:.0%}" for share in drafting["acceptance_by_depth"])
@@ -89,6 +90,8 @@ def _verdict(
         "phrase": "phrases (dssd train collects them)",
         "draft": "a draft model (--draft-model)",
     }
+    if setup["kernels"] == "transformers":
+        del absent["head"]
     untried = [about for name, about in absent.items() if name not in setup["drafters"]]
     untried.append("other engines' trained drafters, such as EAGLE-3 and Medusa")
     lines.append(f"Not tried: {'; '.join(untried)}.")
@@ -102,11 +105,7 @@ def _verdict(
         lines.append(f"Prompts left unfinished by a stop: {counts['unfinished']}.")
     if setup.get("lacks_llama_cpp"):
         lines.append("llama.cpp was left out. It needs llama-server on PATH, or --llama-server.")
-    return [
-        *lines,
-        "All this is for one request at a time. A server that batches requests has fewer spare "
-        "rows, and gains less or nothing.",
-    ]
+    return [*lines, *filter(None, [setup["notice"]])]
 
 
 def report(
@@ -127,11 +126,15 @@ def report(
         }
     cut = sum(trial.measurements[PLAIN].finish_reason != "stop" for trial in trials)
     counts, drafting = {"measured": len(trials), "hit_limit": cut, **left_out}, _drafting(trials)
-    return {
+    found = conclude(setup, described, trials, drafting) if drafting else None
+    whole = {
         "format": FORMAT,
+        "verdict": verdict(setup, found, len(described[DRAFTING]["tasks"])),
+        "conclusion": found,
         "setup": setup,
         "prompts": counts,
         "contenders": described,
         "drafting": drafting,
-        "verdict": _verdict(setup, drafting, counts),
+        "notes": _notes(setup, drafting, counts),
     }
+    return whole | {"next_step": next_step(whole, setup["model"])}

@@ -55,9 +55,11 @@ def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
             check_number(name, vars(plan)[name], int, least=1)
     if plan.llama_server and not shutil.which(plan.llama_server):
         raise InputError(f"--llama-server must name a program, and {plan.llama_server} is none.")
-    entries = read_prompts(plan.prompts or FOLDER / "prompts.jsonl")
+    entries = read_prompts(plan.prompts) if plan.prompts else []
     with ExitStack() as stack:
         benchmark = _Benchmark(plan, stack, progress)
+        ours = "prompts.jsonl" if benchmark.setup["chat"] else "openings.jsonl"
+        entries = entries or read_prompts(FOLDER / ours)
         trained = set(benchmark.own.call("trained_on"))
         fresh = [entry for entry in entries if trained.isdisjoint(entry.hashes)]
         if not fresh:
@@ -65,6 +67,7 @@ def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
         prompts = [(entry, benchmark.encode(entry)) for entry in choose_evenly(fresh, plan.count)]
         benchmark.warm_up(max(len(ids) for _, ids in prompts))
 
+        benchmark.notes |= benchmark.own.call("costs") | {"own_prompts": bool(plan.prompts)}
         trials: list[Trial] = []
         with suppress(KeyboardInterrupt):
             for number, (entry, ids) in enumerate(prompts):

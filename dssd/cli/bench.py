@@ -14,6 +14,7 @@ from rich.text import Text
 
 from dssd.bench.records import DRAFTING, PLAIN, Plan
 from dssd.bench.run import run_benchmark
+from dssd.bench.verdict import next_step
 from dssd.cli.arguments import LOADING, check_outputs, given
 from dssd.cli.terminal import printable, progress_bars
 from dssd.files import write_atomically
@@ -33,7 +34,9 @@ def run(args: argparse.Namespace) -> None:
     finally:  # a write that fails must not cost the figures
         console = Console(width=None if sys.stdout.isatty() else 120)
         for part in tables(report):
-            console.print(part)
+            console.print(part, soft_wrap=isinstance(part, Text))
+        # The files name a folder only by its last part, and here the command should run as it is.
+        console.print(Text(printable(f"\nNext: {next_step(report, plan.model)}")), soft_wrap=True)
     if report["prompts"]["unfinished"]:
         raise KeyboardInterrupt
 
@@ -54,6 +57,9 @@ def _table(heading: str, rows: Mapping[str, Mapping[str, Any]], lead: bool = Fal
 
 def tables(report: Mapping[str, Any]) -> Iterator[RenderableType]:
     setup, contenders = report["setup"], report["contenders"]
+    answer, *rest = map(printable, report["verdict"])
+    yield Text(answer, "bold")
+    yield Text("\n".join([*rest, ""]))
     machine = ", ".join([setup["hardware"], setup["kernels"], *setup["peers"]])
     yield Text(printable(f"{setup['model']} ({setup['weights']}) on {machine}\n"), "bold")
     if len(tasks := contenders[DRAFTING]["tasks"]) > 1:
@@ -71,6 +77,6 @@ def tables(report: Mapping[str, Any]) -> Iterator[RenderableType]:
             peer = name.startswith(("llama.cpp", "transformers"))
             chosen = [f"{key}={value}" for key, value in each["settings"].items() if peer]
             yield Text(printable(f"{name}: {', '.join([each['about'], *chosen])}"), "dim")
-    yield Text("\nVerdict", "bold")
-    for line in report["verdict"]:
-        yield Text(f"- {line}")
+    yield ""
+    for line in report["notes"]:
+        yield Text(printable(f"- {line}"))

@@ -105,6 +105,7 @@ class ModelFiles:
             drafters=names,
             draft_model=draft,
             pack_from=lender,
+            chat=bool(self.checkpoint.tokenizer.chat_template),
             notice=" ".join(filter(None, (device.notice, *self.checkpoint.notices))) or None,
         )
 

@@ -8,7 +8,7 @@ The sum keeps the base's type, as it does in PEFT's `merge_and_unload`.
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 LACKED = (
     *("layer_replication", "target_parameters", "alora_invocation_tokens", "arrow_config"),
     *("use_qalora", "use_bdlora", "trainable_token_indices", "lora_bias", "revision"),
+    "ensure_weight_tying",
 )
 KEY = re.compile(
     r"base_model\.model\.(?P<module>.+?)(?:\.base_layer|\.modules_to_save)?\."
@@ -57,7 +58,7 @@ class Adapter:
         with folder.reading(TENSORS):
             self._tensors = load(data := (folder.path / TENSORS).read_bytes())
         self.fingerprint = hashlib.sha256(data + repr(config).encode()).hexdigest()[:16]
-        self.name_tensors(lambda name: name)
+        self.name_tensors()
 
     def base_folder(self, progress: Progress) -> Folder:
         try:
@@ -77,21 +78,34 @@ class Adapter:
         )
         return next(sizes, None)
 
-    def name_tensors(self, usual_name: Callable[[str], str]) -> None:
-        """Sort its tensors under the names of those that they change."""
+    def name_tensors(
+        self, usual_name: Callable[[str], str] = str, tied: Collection[str] = ()
+    ) -> None:
+        """Sort its tensors under the names of those that they change. `tied` ones share one."""
         self.changes = defaultdict[str, dict[str, Any]](dict)
         for key, tensor in self._tensors.items():
             if not (found := KEY.fullmatch(key)):
                 raise InputError(f"{self.folder.name} has the tensor {key}, which DSSD cannot use.")
             change = self.changes[usual_name(f"{found['module']}.{found['whole'] or 'weight'}")]
             change |= {found["factor"] or "whole": tensor, "module": found["module"]}
+        apart = tuple(self._config.get("modules_to_save") or ())  # PEFT gives those a copy
+        self._tied = [
+            n for n in tied if not self.changes.get(n, {}).get("module", "").endswith(apart)
+        ]
 
     def merged(self, name: str, weight: torch.Tensor, transposed: bool = False) -> torch.Tensor:
         """`transposed` says that the matrix is stored as [inputs, outputs], as GPT-2's are."""
-        change = self.changes.get(name, {})
-        weight = change.get("whole", weight).to(weight)
-        if not change.keys() - {"whole", "module"}:
-            return weight
+        names = self._tied if name in self._tied else [name]
+        changes = [self.changes[each] for each in names if each in self.changes]
+        weight = next((each["whole"] for each in changes if "whole" in each), weight).to(weight)
+        for change in changes:
+            if change.keys() - {"whole", "module"}:
+                weight = self._add(change, name, weight, transposed)
+        return weight
+
+    def _add(
+        self, change: dict[str, Any], name: str, weight: torch.Tensor, transposed: bool
+    ) -> torch.Tensor:
         with self.folder.reading(TENSORS):
             prefix = "embedding_" if "embedding_A" in change else ""
             down, up = (change[prefix + part].to(weight.device).float() for part in "AB")

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
 )
 
@@ -56,9 +55,8 @@ def check_config(name: str, whole: Any) -> None:
     """A rejected draft must leave no trace, and a row must not depend on the others of its pass."""
     config = whole.get_text_config(decoder=True)
     others = set(getattr(config, "layer_types", None) or ()) - set(LAYER_TYPES)
-    built: Any = whole.model_type not in FAMILIES and MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)]
-    if others or (built and built._is_stateful):
-        has = f"{min(others)!r} layers, with" if others else "layers with"
+    if others or not hasattr(config, "num_attention_heads"):
+        has = f"{min(others)!r} layers, with" if others else "no attention, but"
         raise InputError(
             f"{name} is a {whole.model_type!r} model. It has {has} a recurrent or other state "
             "that cannot be rolled back after a rejected draft."

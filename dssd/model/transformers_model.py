@@ -50,9 +50,11 @@ def load_in_transformers(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise InputError(f"{folder.name} has no tensor {min(missing)}.")
     model.requires_grad_(False)
     if adapter:
-        adapter.name_tensors(lambda name: name)
-        adapter.check_fits(tensors := dict(model.named_parameters(remove_duplicate=False)))
-        for name in adapter.changes:
+        tensors = dict(model.named_parameters(remove_duplicate=False))
+        tied = [name for name in tensors if tensors[name] is model.get_input_embeddings().weight]
+        adapter.name_tensors(tied=tied)
+        adapter.check_fits(tensors)
+        for name in {*adapter.changes, *tied}:
             stem, _, kind = name.rpartition(".")
             module = model.get_submodule(stem)
             merged = adapter.merged(name, tensors[name].data, isinstance(module, Conv1D))

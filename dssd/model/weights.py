@@ -102,7 +102,7 @@ class SafetensorsWeights:
         if self._may_tie and self._embedding not in self._places and OUTPUT in self._places:
             self._places[self._embedding] = self._places.pop(OUTPUT)
         if adapter and family:
-            adapter.name_tensors(family.usual_name)
+            adapter.name_tensors(family.usual_name, [self._embedding, OUTPUT] * self._may_tie)
             if self._may_tie and adapter.changes.keys() & {OUTPUT, self._embedding}:
                 self._places.setdefault(OUTPUT, self._places[self._embedding])
             adapter.check_fits(list(filter(family.part, self._places)))

@@ -75,6 +75,7 @@ class Setup:
     notice: str | None = None  # why it is slower than it could be
     weights: str | None = None  # their type, such as BF16 or Q4_K_M
     pack_from: str | None = None  # the model whose pack it has borrowed
+    chat: bool = True  # it has a chat template. A base model continues a text.
     batch_seconds: tuple[tuple[int, float], ...] = ()  # by rows, for passes that requests share
 
 

@@ -20,6 +20,7 @@ GIVEN, REQUEST, ANSWER = range(
 )  # a token is from a template or prompt seed, or part of either turn
 LONGEST_ANSWER = 176
 TEMPERATURES = (0.0, 0.0, 0.4, 0.7)  # of answers: mostly near greedy, as in use
+BASE_TEMPERATURES = (0.0, 0.7, 0.8, 0.8, 0.9, 1.0)  # a greedy base model mostly loops
 LOOP = 24  # an answer ends when its last so many tokens have come twice before
 OWN_PROMPTS = 0.75  # the share of texts that start from the user's prompts, if there are any
 
@@ -47,7 +48,7 @@ class CorpusSampler:
                 self._between = render(self._tokenizer, turns, options).split("\0")[-2]
 
     def write(self, rng: random.Random) -> Script:
-        seed, ids = draw_seed(rng), list[int]()
+        seed, ids = draw_seed(rng, self._chat), list[int]()
         sampler = Sampler(temperature=0.9, top_k=60, seed=rng.getrandbits(63))
         logits = np.empty(0, np.float32)
 
@@ -80,7 +81,9 @@ class CorpusSampler:
                 if closing := self._encode(seed.closing + self._after):
                     yield from emit(closing, GIVEN)
 
-        sampler = replace(sampler, temperature=rng.choice(TEMPERATURES))
+        sampler = replace(
+            sampler, temperature=rng.choice(TEMPERATURES if self._chat else BASE_TEMPERATURES)
+        )
         yield from go_on(ANSWER, 0, LONGEST_ANSWER)
         for follow_up in seed.follow_ups if self._between else ():
             turn = self._encode(self._between + follow_up + self._after)

@@ -23,7 +23,9 @@ class PromptSeed:
     follow_ups: tuple[str, ...] = ()  # the user's further turns
 
 
-def draw_seed(rng: random.Random) -> PromptSeed:
+def draw_seed(rng: random.Random, chat: bool = True) -> PromptSeed:
+    """Without `chat`, it is the start of a document, for a base model."""
+
     def several(name: str, count: int, table: dict[str, str] = _WORDS) -> tuple[str, ...]:
         return tuple(option.strip() for option in rng.sample(table[name].split("|"), count))
 
@@ -41,6 +43,10 @@ def draw_seed(rng: random.Random) -> PromptSeed:
     sum_ = f"{one('names')} {amount}".replace("$ ", "$")
     code = f"{one('code_tasks')}:\n\n```{one('code_starts')}"
     question, then = one("questions"), sometimes("follow_ups", 0.25)
+    if not chat:
+        title = topic[0].upper() + topic[1:]
+        openings = first, title, f"{title}\n\n{first}", question, sum_, "I", one("code_starts")
+        return PromptSeed(rng.choices(openings, (6, 4, 4, 2, 1, 2, 0.5))[0])
     weighted = [
         (
             2.0,

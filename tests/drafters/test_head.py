@@ -32,7 +32,7 @@ def test_drafting_computes_what_unrolled_training_computes(engine, layer):
     estimates = trainable.estimates(Batch(texts, layer, trainable.device), 3)
 
     drafter, node = (
-        NeuralDrafter(HeadNetwork(HeadWeights(model, pack), runner, layer)),
+        NeuralDrafter(HeadNetwork(HeadWeights(model, pack.head), runner, layer)),
         Node(ids[-4]),
     )
     drafter.start(ids[:20], Sampler())
@@ -56,12 +56,12 @@ def test_drafting_computes_what_unrolled_training_computes(engine, layer):
 @pytest.mark.parametrize(("deep", "chosen"), [(0.52, 0), (0.8, 4)])
 def test_auto_takes_a_deeper_exit_only_if_its_accuracy_pays(engine, deep, chosen):
     exits = {0: Exit(1, 1, 0, 0.5, 1, 1), 4: Exit(1, 1, 0, deep, 1, 1)}
-    assert fastest_exit(replace(engine.pack, exits=exits), depth=32) == chosen
+    assert fastest_exit(replace(engine.pack.head, exits=exits), depth=32) == chosen
 
 
 def test_the_short_list_keeps_the_newest_rare_tokens(engine, monkeypatch):
     monkeypatch.setattr(head, "CONTEXT_TOKENS", 3)
-    pack = replace(engine.pack, frequent=torch.tensor([5, 6]))
+    pack = replace(engine.pack.head, frequent=torch.tensor([5, 6]))
     short_list = ShortList(engine.model, HeadWeights(engine.model, pack))
     short_list.add([5, 10, 10, 11])
     assert short_list.tokens.tolist() == [5, 6, 10, 11]

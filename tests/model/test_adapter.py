@@ -26,6 +26,7 @@ ADAPTERS = {
     "embeddings": ({}, {"target_modules": ["embed_tokens", "lm_head", "up_proj"]}),
     "whole parts": ({"tie_word_embeddings": True}, {"modules_to_save": ["lm_head", "norm"]}),
     "tied": ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens", "q_proj"]}),
+    "tied, all": ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens", "lm_head"]}),
     "gpt2": (FAMILIES["gpt2"], {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "gpt_neox": (FAMILIES["gpt_neox"], {}),
     "olmo2": ({"family": "olmo2"}, {"target_modules": "all-linear"}),

@@ -8,7 +8,7 @@ from tests.tiny import FAMILIES, PROMPT, Scripted, Watcher, in_transformers, sav
 
 OTHERS = {
     "olmo2": {"family": "olmo2"},
-    "mixtral": {"family": "mixtral", "sliding_window": 8, "num_local_experts": 3},
+    "mixtral": {"family": "mixtral", "sliding_window": 8, "intermediate_size": 80},
     "gemma2, two types of layer": {"family": "gemma2", "sliding_window": 7, "head_dim": 16},
     "llama with another activation": {"hidden_act": "relu"},
 }
