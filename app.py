@@ -60,6 +60,7 @@ class Events:
         model: str,
         system: str | None,
         prediction: str | None,
+        schema: str | None,
         length: int,
         temperature: float,
         seed: int | None,
@@ -81,10 +82,11 @@ class Events:
             "max_new_tokens": length,
             "temperature": temperature,
             "seed": seed,
-            "drafters": drafters,
+            "drafters": drafters and [*drafters, "grammar"],
             "exit_layer": int(exit_layer) if exit_layer.isdecimal() else "auto",
             "reserved": (reserved == "refuse" and (allowed or "").split()) or reserved,
             "prediction": prediction,
+            "json_schema": (schema or "").strip() or None,
             "chat_template_kwargs": template_options,
             "compare": compare,
             "reuse_cache": bool(history),  # a prompt that is run again is timed in full again
@@ -177,6 +179,28 @@ def _context() -> list[gr.Textbox]:
         ]
 
 
+def _schema_box() -> gr.Textbox:
+    return gr.Textbox(
+        label="Schema",
+        info="The answer will be JSON that fits it. The prompt should say what is wanted.",
+        placeholder='{"type": "object", "properties": {"city": {"type": "string"}}}',
+        lines=3,
+        max_lines=6,
+        autoscroll=False,
+        elem_id="schema",
+        render=False,
+    )
+
+
+def _folded(box: gr.Textbox) -> gr.Textbox:
+    """It unfolds whenever it is filled in, as by an example, so that it never acts unseen."""
+    with gr.Accordion("JSON schema", open=False) as fold:
+        box.render()
+    unfold = "(text) => ({ __type__: 'update', ...(text && { open: true }) })"
+    box.change(None, box, fold, js=unfold)
+    return box
+
+
 def _settings(custom_drafters: Iterable[str]) -> list[Any]:
     drafters = DRAFTERS | {name: name for name in custom_drafters}
     with gr.Accordion("Settings", open=False):
@@ -252,17 +276,17 @@ def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[
                     )
                     follow_up = gr.Button("Follow up", min_width=104, elem_id="follow-up")
                     stop = gr.Button("Stop", scale=0, min_width=70, elem_id="stop")
-                prompts = {name: each["prompt"] for name, each in examples.items()}
+                schema = _schema_box()
                 pickers = [
                     gr.Examples(
-                        list(named.values()),
-                        prompt,
+                        [[each["prompt"], each.get("schema", "")] for each in named.values()],
+                        [prompt, schema],
                         example_labels=list(named),
                         cache_examples=False,
                         elem_id=kind,
                         api_visibility="private",
                     )
-                    for kind, named in (("examples", prompts), ("openings", static.openings()))
+                    for kind, named in (("examples", examples), ("openings", static.openings()))
                 ]
                 choices = [(short_name(name), name) for name in worker.models]
                 model = gr.Dropdown(choices, label="Model", filterable=False, elem_id="model")
@@ -272,6 +296,7 @@ def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[
                     prompt,
                     model,
                     *_context(),
+                    _folded(schema),
                     *_settings(custom_drafters),
                 ]
                 _view(fill("opening", "own_model"))

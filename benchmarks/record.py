@@ -15,7 +15,9 @@ def main() -> None:
     engine = Engine.load(defaults.models()[0])
     engine.measure_batches()
     for name, example in static.examples().items():
-        answer = partial(engine.generate, example["prompt"], reuse_cache=False)
+        answer = partial(
+            engine.generate, example["prompt"], json_schema=example.get("schema"), reuse_cache=False
+        )
         answer(max_new_tokens=8)  # to warm up
         for _ in range(TRIES):
             if not (run := answer(compare=True)).drifted:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from dssd.compiling import compiling
+from dssd.decoding.answer import Answer
 from dssd.decoding.model_files import Location, ModelFiles
 from dssd.decoding.recorder import Recorder
 from dssd.decoding.request import Request, RequestBuilder
@@ -41,8 +42,9 @@ class Engine:
         max_context: int,
         progress: Progress = silent,
         remember_costs: bool = False,
+        conversations: int = 1,
     ) -> None:
-        self.max_context, self.memory = max_context, files.memory(max_context)
+        self.max_context, self.memory = max_context, files.memory(max_context, conversations)
         self.requests = requests = RequestBuilder(files, max_context)
         self.drafters, self.reserved = requests.drafters, requests.reserved
         self.exit_layers, self.exit_layer = requests.exit_layers, requests.exit_layer
@@ -61,7 +63,7 @@ class Engine:
         )
         self._scorer = self.pack.scorer if self.pack else None
         self._workspaces = Workspaces(
-            self.model, self.pack, self.draft_model, max_context, files.custom
+            self.model, self.pack, self.draft_model, max_context, files.custom, conversations
         )
         built_in = [name for name in self.drafters if name not in files.custom]
         with (
@@ -113,14 +115,14 @@ class Engine:
         """Time passes that several requests share, for the estimates of later runs."""
         self.setup = replace(self.setup, batch_seconds=measure_batches(self.model))
 
-    def generate(self, prompt: Prompt, **options: Any) -> Generation:
+    def generate(self, prompt: Prompt | list[int], **options: Any) -> Generation:
         """Answer a prompt. docs/python.md lists the options."""
         stream = self.stream(prompt, **options)
         deque(stream, maxlen=0)
         assert stream.generation is not None
         return stream.generation
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(self, prompt: Prompt | list[int], **options: Any) -> Stream:
         """Answer round by round. Bad input is refused here, before the first round."""
         return self.start(self.requests.build(prompt, options))
 
@@ -131,14 +133,15 @@ class Engine:
         setup = replace(self.setup, pass_seconds=tuple(costs))
         private = bool(self.pack and self.pack.private)
         recorder = Recorder(request, setup, self.requests.labels, private)
-        return Stream(
-            request, self.max_context, partial(self._lease, request), self.costs, recorder
-        )
+        begin = partial(Answer, request, self.model.checkpoint, self.requests, self.max_context)
+        return Stream(request, begin, partial(self._lease, request), self.costs, recorder)
 
     @contextmanager
     def _lease(self, request: Request) -> Iterator[tuple[Runner, Planner]]:
         chosen, reuse = request.drafters, request.prompt_ids if request.reuse_cache else ()
-        lease = self._workspaces.lease(chosen, request.exit_layer, request.prediction_ids, reuse)
+        lease = self._workspaces.lease(
+            chosen, request.exit_layer, request.prediction_ids, reuse, request.owner
+        )
         with enough_gpu_memory("answer this request"), lease as (runner, drafters):
             built = zip(chosen, drafters, strict=True)
             pinned = [drafter for name, drafter in built if name in request.pinned]

@@ -22,6 +22,10 @@ class GpuUnavailableError(InputError):
     """A shared host will not lend a GPU for this request now."""
 
 
+class QueueFullError(InputError):
+    """A server has too many requests waiting to take another."""
+
+
 class _ShortRepr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 128 else f"a number of {x.bit_length():,} bits"

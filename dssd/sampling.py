@@ -15,8 +15,9 @@ same noise.
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ from dssd.errors import InputError
 
 NOT_FINITE = "The model's logits are not finite numbers, so its weights or settings are damaged."
 
+LOWEST = np.finfo(np.float32).min
 MARGIN = 1e-3  # far more than float64 can lose in a score
 Keys = tuple[int, int]  # what the noise at one position is hashed with
 
@@ -94,6 +96,16 @@ def _noisy_contenders(
     return found
 
 
+class Constraint(Protocol):
+    """What a schema leaves open, after the answer so far."""
+
+    end_ids: frozenset[int]
+
+    def allowed(self, answer: Sequence[int]) -> NDArray[np.bool_]: ...
+
+    def forced_text(self, answer: Sequence[int]) -> list[int]: ...
+
+
 @dataclass(frozen=True)
 class Sampler:
     temperature: float = 0.0
@@ -102,33 +114,55 @@ class Sampler:
     repetition_penalty: float = 1.0
     seed: int = 0
     min_p: float = 0.0
+    # These count only the answer's tokens, which come after `prompt_length`.
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    prompt_length: int = 0
+    constraint: Constraint | None = field(default=None, compare=False)
+    # It is shown the model's own logits, and the pick.
+    report: Callable[[NDArray[np.float32], int], None] | None = field(default=None, compare=False)
+
+    def settings(self) -> dict[str, float]:
+        """The usual ones, and the further penalties if they are on."""
+        usual = "temperature", "top_k", "top_p", "repetition_penalty", "seed", "min_p"
+        further = filter(vars(self).get, ("frequency_penalty", "presence_penalty"))
+        return {name: vars(self)[name] for name in (*usual, *further)}
 
     def pick(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """The token that follows `history`. logits: [vocabulary], left unchanged."""
-        logits = self._penalised(logits, history)
-        best = int(logits.argmax())  # or the first NaN
-        if not math.isfinite(logits[best]):
+        scores = self._penalised(logits, history)
+        token = int(scores.argmax())  # or the first NaN
+        if not math.isfinite(scores[token]):
             raise InputError(NOT_FINITE)
-        if self.temperature == 0:
-            return best
-        keys = self.keys(len(history))
-        return int(_noisiest(logits, self._floor(logits), float(self.temperature), keys))
+        if self.temperature:
+            keys = self.keys(len(history))
+            token = int(_noisiest(scores, self._floor(scores), float(self.temperature), keys))
+        if self.report:
+            self.report(logits, token)
+        return token
 
     @property
     def needs_every_logit(self) -> bool:
         """Top-p divides by their total, unless top-k has cut them first."""
-        return self.temperature > 0 and self.top_p < 1 and not self.top_k
+        return bool(self.report) or (self.temperature > 0 and self.top_p < 1 and not self.top_k)
+
+    @property
+    def follows_the_answer(self) -> bool:
+        """Whether it needs more for each row than a device's own picker is given."""
+        return bool(
+            self.frequency_penalty or self.presence_penalty or self.constraint or self.report
+        )
 
     def contenders(
         self, low: NDArray[np.float32], high: NDArray[np.float32], history: Sequence[int]
     ) -> NDArray[np.intp]:
         """Given bounds on each logit, the tokens that `pick` needs. It gives the same with -inf
-        for any others. The penalty keeps numbers in order, so bounds stay bounds under it."""
+        for any others. Penalties and masks keep numbers in order, so bounds stay bounds."""
         low, high = self._penalised(low, history), self._penalised(high, history)
         if self.temperature == 0:
             return np.flatnonzero(high >= low.max())
         if count := min(self.top_k, len(low)):
-            return np.flatnonzero(high >= np.partition(low, -count)[-count])
+            return np.flatnonzero(high >= max(np.partition(low, -count)[-count], LOWEST))
         keys = self.keys(len(history))
         return np.array(_noisy_contenders(low, high, self.reach, float(self.temperature), keys))
 
@@ -144,11 +178,17 @@ class Sampler:
     def _penalised(
         self, logits: NDArray[np.float32], history: Sequence[int]
     ) -> NDArray[np.float32]:
-        if (penalty := self.repetition_penalty) == 1:
-            return logits
-        logits, seen = logits.copy(), np.fromiter(history, np.intp, len(history))
-        old = logits[seen]
-        logits[seen] = np.where(old < 0, old * penalty, old / penalty)
+        if (penalty := self.repetition_penalty) != 1:
+            logits, seen = logits.copy(), np.fromiter(history, np.intp, len(history))
+            old = logits[seen]
+            logits[seen] = np.where(old < 0, old * penalty, old / penalty)
+        if self.frequency_penalty or self.presence_penalty:
+            answer = np.array(history[self.prompt_length :], np.intp)
+            logits, (seen, counts) = logits.copy(), np.unique(answer, return_counts=True)
+            logits[seen] -= self.frequency_penalty * counts + self.presence_penalty
+        if self.constraint:
+            allowed = self.constraint.allowed(history[self.prompt_length :])
+            logits = np.where(allowed, logits, np.float32(-np.inf))
         return logits
 
     def _floor(self, logits: NDArray[np.float32]) -> float:

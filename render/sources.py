@@ -32,6 +32,7 @@ SOURCES = {
     "star": Source("Head top-4 candidate", "The exit head's second, third or fourth choice"),
     "phrase": Source("Common phrase", "Found in text that the model wrote when its pack was built"),
     "draft": Source("Draft model", "Proposed by a smaller model"),
+    "grammar": Source("Forced by the schema", "The JSON schema left no other text here"),
     "model": Source("Full model", "A correction, or the extra token that ends a round"),
 }
 

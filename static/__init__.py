@@ -21,5 +21,5 @@ def examples() -> dict[str, dict[str, str]]:
     return tomllib.loads(read("examples.toml"))
 
 
-def openings() -> dict[str, str]:
-    return tomllib.loads(read("openings.toml"))
+def openings() -> dict[str, dict[str, str]]:
+    return {name: {"prompt": text} for name, text in tomllib.loads(read("openings.toml")).items()}

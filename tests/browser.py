@@ -49,6 +49,20 @@ def demo(
         server.wait()
 
 
+@contextmanager
+def served(*arguments: str) -> Iterator[tuple[str, psutil.Popen]]:
+    """Run `dssd serve` on a free port, and give its address and process once it is ready."""
+    command = [sys.executable, "-m", "dssd", "serve", "--port=0", *arguments]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield (
+                next(line for line in server.stderr if line.startswith("Serving")).split()[-1],
+                server,
+            )
+        finally:
+            server.kill()
+
+
 def open_settings(browser: Browser, address: str) -> Page:
     """A page whose model is ready."""
     page = browser.new_page()

@@ -34,7 +34,7 @@ class DssdEngine:
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._engine = Engine.load(plan.model, progress=progress, **plan.loading)
         self._engine.measure_batches()
-        names = "max_new_tokens", "temperature", "seed", "chat_template_kwargs"
+        names = "max_new_tokens", "temperature", "seed", "chat_template_kwargs", "json_schema"
         self._options, self._system = {name: vars(plan)[name] for name in names}, plan.system
 
     def describe(self) -> dict[str, Any]:
@@ -58,11 +58,11 @@ class DssdEngine:
             "kernels": engine.model.kernels.name,
             "threads": usable_cores(),
             "torch": version("torch"),
-            "drafters": engine.drafters,
+            "drafters": engine.drafters + ("grammar",) * bool(self._options["json_schema"]),
             "exit_layers": engine.exit_layers,
             "exit_layer": engine.exit_layer,
             "draft_model": engine.draft_model and engine.draft_model.checkpoint.label,
-            "sampling": vars(sampler),
+            "sampling": sampler.settings(),
             "end_ids": sorted(engine.model.checkpoint.end_ids),
         }
 

@@ -18,6 +18,7 @@ class Plan:
     seed: int = 0
     system: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    json_schema: str | None = None
     peers: bool = False
     ablate: bool = False
     only: Sequence[str] = ()  # patterns for the names of the further contenders

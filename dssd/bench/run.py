@@ -53,6 +53,8 @@ def run_benchmark(plan: Plan, progress: Progress = silent) -> dict[str, Any]:
     for name in ("count", "transformers_count"):
         if vars(plan)[name] is not None:
             check_number(name, vars(plan)[name], int, least=1)
+    if plan.peers and plan.json_schema:
+        raise InputError("--peers cannot be used with --json-schema, which they would not follow.")
     if plan.llama_server and not shutil.which(plan.llama_server):
         raise InputError(f"--llama-server must name a program, and {plan.llama_server} is none.")
     entries = read_prompts(plan.prompts) if plan.prompts else []

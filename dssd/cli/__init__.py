@@ -7,6 +7,7 @@ from importlib import import_module
 
 from dssd.cli.arguments import make_parser
 from dssd.errors import InputError
+from dssd.files import read_text
 from dssd.startup import collect_garbage_rarely
 from dssd.text.template import parse_options
 
@@ -17,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if "chat_template_kwargs" in args:
             args.chat_template_kwargs = parse_options(args.chat_template_kwargs)
+        if "json_schema" in args and not args.json_schema.lstrip().startswith("{"):
+            args.json_schema = read_text(args.json_schema, "The schema")
         import_module(f"dssd.cli.{args.command}").run(args)
         sys.stdout.flush()
     except InputError as error:

@@ -31,6 +31,24 @@ def _draft_model(text: str) -> str | bool:
     return False if text == "none" else text
 
 
+def _add_answer_options(command: argparse.ArgumentParser, length: str) -> None:
+    add = command.add_argument
+    add("-n", "--max-new-tokens", type=int, metavar="N", help=length)
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
+    add("--min-p", type=float, metavar="P", help="sample among those P times as likely as the best")
+    add("--repetition-penalty", type=float, metavar="X", help="1 is none")
+    add("--frequency-penalty", type=float, metavar="X", help="for each time that a token came (0)")
+    add("--presence-penalty", type=float, metavar="X", help="for a token that came at all (0)")
+    add("--seed", type=int, help="for sampling (a random one)")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--ignore-eos", action="store_true", help="go on past the model's end token")
+    about = "of copy, head, phrase, draft, grammar; or none"
+    add("--drafters", type=_names, metavar="LIST", help=about)
+    about = "where the head leaves the model (auto)"
+    add("--exit-layer", type=_exit_layer, metavar="N", help=about)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dssd", description="Speculative decoding: the text of plain decoding, sooner."
@@ -45,10 +63,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--port", type=int, metavar="N", help="the port to listen on (7860, or the next free one)")
 
     # An option that is not given is left out, so the engine's own default applies.
-    generate, bench, train = (
+    generate, chat, serve, bench, train = (
         commands.add_parser(name, help=about, argument_default=argparse.SUPPRESS)
         for name, about in (
             ("generate", "answer a prompt"),
+            ("chat", "hold a conversation in the terminal"),
+            ("serve", "serve the OpenAI API"),
             ("bench", "measure what drafting gains on your prompts"),
             ("train", "make a pack of drafters for a model"),
         )
@@ -56,17 +76,9 @@ def make_parser() -> argparse.ArgumentParser:
     generate.set_defaults(compare=False)
     add = generate.add_argument
     add("prompt", nargs="?", default=None, help="read from standard input if left out")
-    add("-n", "--max-new-tokens", type=int, metavar="N", help="the length limit (256)")
-    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
-    add("--min-p", type=float, metavar="P", help="sample among those P times as likely as the best")
-    add("--repetition-penalty", type=float, metavar="X", help="1 is none")
-    add("--seed", type=int, help="for sampling (a random one)")
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--drafters", type=_names, metavar="LIST", help="of copy, head, phrase, draft; or none")
-    add(
-        "--exit-layer", type=_exit_layer, metavar="N", help="where the head leaves the model (auto)"
-    )
+    _add_answer_options(generate, "the length limit (256)")
+    _add_answer_options(chat, "the length limit (the rest of the context)")
+    add("--raw", action="store_true", help="continue the prompt, with no chat template")
     add("--compare", action="store_true", help="also time plain decoding, and compare the ids")
     add(
         "--html",
@@ -109,7 +121,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", type=full_path, metavar="FILE", help="also save the figures")
     add("--html", type=full_path, metavar="FILE", help="also write a report with charts")
 
-    for command in (generate, bench):
+    add = serve.add_argument
+    add("--host", default="127.0.0.1", help="any but loopback needs an --api-key (%(default)s)")
+    add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (%(default)s)")
+    add("--api-key", action="append", default=[], metavar="KEY", help="may be repeated")
+
+    for command in (generate, chat, serve, bench):
         add = command.add_argument
         add(
             "-m",
@@ -117,14 +134,18 @@ def make_parser() -> argparse.ArgumentParser:
             default=defaults.models()[0],
             help="Hub id, folder or GGUF file, and any :TYPE (%(default)s)",
         )
-        add("-t", "--temperature", type=float, metavar="T", help="0, the default, is greedy")
         add("--draft-model", type=_draft_model, metavar="MODEL", help="or none (the pack's)")
         add("--pack", help="a pack's folder or Hub repository, a model whose pack to use, or none")
-        about = "the tuned ones where there are any, or else transformers (auto)"
-        add("--kernels", choices=("auto", "reference", "transformers"), help=about)
         add("--max-context", type=int, metavar="N", help="tokens of prompt and answer together")
 
-    for command in (demo, generate, bench):
+    for command in (generate, chat, bench):
+        add = command.add_argument
+        add("-t", "--temperature", type=float, metavar="T", help="0, the default, is greedy")
+        add("--json-schema", metavar="SCHEMA", help="hold answers to this: JSON, or a file of it")
+        about = "the tuned ones where there are any, or else transformers (auto)"
+        add("--kernels", choices=("auto", "reference", "transformers"), help=about)
+
+    for command in (demo, generate, chat, serve, bench):
         command.add_argument(
             "--drafter",
             action="append",
@@ -156,9 +177,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--update", action="store_true", help="write over the files of a Space that exists")
     add("--dry-run", type=full_path, metavar="DIR", help="write the files to this folder instead")
 
-    for command in (generate, bench, train):
+    for command in (generate, chat, serve, bench, train):
+        command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
+    for command in (generate, chat, bench, train):
         add = command.add_argument
-        add("--device", default="auto", help="auto, cpu, cuda or cuda:N (auto)")
         add("--system", metavar="TEXT", help="a system message")
         about = """arguments for the chat template, as in '{"enable_thinking": false}'"""
         add("--chat-template-kwargs", metavar="JSON", help=about)
@@ -167,6 +189,25 @@ def make_parser() -> argparse.ArgumentParser:
 
 def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: vars(args)[name] for name in names if name in args}
+
+
+def answer_options(args: argparse.Namespace) -> dict[str, Any]:
+    """For `Engine.stream`, checked as far as that needs no model."""
+    from dssd.decoding.options import Options  # here, so that help waits for no import
+
+    options = given(args, Options.model_fields)
+    if "allow_reserved" in args:
+        options["reserved"] = args.allow_reserved
+    Options.parse(options)
+    return options
+
+
+def keep_own_drafters(options: dict[str, Any], loaded: Iterable[str]) -> None:
+    """--drafters narrows down the built-in ones only."""
+    from dssd.drafters.protocol import SOURCES
+
+    if "drafters" in options:
+        options["drafters"] += [name for name in loaded if name not in SOURCES]
 
 
 def check_outputs(args: argparse.Namespace, *names: str) -> None:

@@ -8,14 +8,13 @@ from typing import Any
 from rich.console import Console
 
 from dssd.cli import terminal
-from dssd.cli.arguments import LOADING, check_outputs, given
+from dssd.cli.arguments import LOADING, answer_options, check_outputs, given, keep_own_drafters
 from dssd.errors import InputError
 from dssd.files import read_text, write_atomically
 from dssd.records.generation import Generation
 from dssd.records.saved import save_run
 from dssd.text.messages import with_system
 from render import run_html
-from render.sources import DRAFTERS, describe
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,21 +25,14 @@ def run(args: argparse.Namespace) -> None:
 
     check_outputs(args, "html", "save")
 
-    # Here, so that a bad argument is refused before these are imported.
-    from dssd.decoding.options import Options
-    from dssd.engine import Engine
+    options, prompt = answer_options(args), with_system(prompt, vars(args).get("system"))
+    from dssd.engine import Engine  # here, so that a bad argument is refused first
 
-    options = given(args, Options.model_fields)
-    if "allow_reserved" in args:
-        options["reserved"] = args.allow_reserved
-    prompt = with_system(prompt, vars(args).get("system"))
-    Options.parse(options)  # before the model loads
     with terminal.progress_bars(keep=False) as progress:
         engine = Engine.load(args.model, progress=progress, **given(args, LOADING))
     if "html" in args or "save" in args:
         engine.measure_batches()
-    if "drafters" in options:  # the list narrows down the built-in ones only
-        options["drafters"] += [name for name in engine.drafters if name not in DRAFTERS]
+    keep_own_drafters(options, engine.drafters)
     stream, out = engine.stream(prompt, **options), Console()
     try:
         for round_ in stream:
@@ -61,11 +53,7 @@ def run(args: argparse.Namespace) -> None:
             file=sys.stderr,
         )
     if generation and (err.is_terminal or args.compare):
-        labels = {
-            source: describe(source, generation.exit_layer).label
-            for source in generation.possible_sources
-        }
-        err.print("", terminal.summary(generation, labels), sep="\n", soft_wrap=True)
+        err.print("", terminal.summary(generation), sep="\n", soft_wrap=True)
 
 
 def _read_prompt(given: str | None) -> str:

@@ -13,6 +13,7 @@ from rich.text import Text
 from dssd.progress import Progress
 from dssd.records.generation import Generation
 from dssd.records.parts import Piece
+from render.sources import describe
 
 STYLES = {
     "copy": Style(color="cyan"),
@@ -20,6 +21,7 @@ STYLES = {
     "star": Style(color="magenta", italic=True),
     "phrase": Style(color="blue", bold=True),
     "draft": Style(color="red", underline=True, italic=True),
+    "grammar": Style(color="green", bold=True),
 }
 # A terminal would obey these, so it is shown their pictures instead.
 _CONTROLS = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}
@@ -73,9 +75,10 @@ def write_pieces(console: Console, pieces: Iterable[Piece]) -> None:
         sys.stdout.buffer.flush()
 
 
-def summary(run: Generation, labels: dict[str, str]) -> Text:
+def summary(run: Generation) -> Text:
     stats, text = run.stats, Text()
-    for source, label in labels.items():
+    for source in run.possible_sources:
+        label = describe(source, run.exit_layer).label
         share = stats["by_source"].get(source, 0) / stats["tokens"]
         text.append(label, style_of(source)).append(f" {share:.0%}   ")
     text.append(f"\nTokens: {stats['tokens']} ({run.finish_reason})")

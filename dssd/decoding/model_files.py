@@ -89,7 +89,7 @@ class ModelFiles:
             "phrase": pack and pack.phrases,
             "draft": self.draft,
         }
-        built_in = {name: sources for name, sources in SOURCES.items() if has[name]}
+        built_in = {name: sources for name, sources in SOURCES.items() if has.get(name)}
         return built_in | {name: each.sources for name, each in self.custom.items()}
 
     def describe(self, device: Setup) -> Setup:
@@ -109,9 +109,9 @@ class ModelFiles:
             notice=" ".join(filter(None, (device.notice, *self.checkpoint.notices))) or None,
         )
 
-    def memory(self, context: int) -> int:
-        """The bytes that the engine takes once its cache is full."""
-        return self._fixed_bytes() + (context + SPARE_SLOTS) * self._slot_bytes()
+    def memory(self, context: int, conversations: int = 1) -> int:
+        """The bytes that the engine takes once its caches are full."""
+        return self._fixed_bytes() + conversations * (context + SPARE_SLOTS) * self._slot_bytes()
 
     def fit_context(self, asked: int | None, memory: Memory) -> int:
         """Unless it is `asked` for, it follows the total, so not what else is loaded by now."""

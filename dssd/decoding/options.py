@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, 
 
 from dssd.errors import InputError, describe_number, quoted
 from dssd.sampling import Sampler
+from dssd.text.grammar import read_schema
 from dssd.text.messages import check_unicode
 
 MAX_STOPS, LONGEST_STOP = 256, 1000
@@ -27,17 +28,19 @@ def _number(default: float | None, kind: type[float], least: float, most: float 
 
 
 class Options(BaseModel):
-    """A field's description finishes the sentence "It must be ...". `drafters`, `exit_layer` and
-    `reserved` depend on the model, so the engine checks them further."""
+    """A field's description finishes the sentence "It must be ...". Those of any type depend
+    on the model or on each other, so the engine checks them further."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_new_tokens: int = _number(256, int, least=1)
+    max_new_tokens: int | None = _number(256, int, least=1)
     temperature: float = _number(0.0, float, least=0, most=100)
     top_k: int | None = _number(None, int, least=0)
     top_p: float | None = _number(None, float, least=0, most=1)
     min_p: float | None = _number(None, float, least=0, most=1)
     repetition_penalty: float | None = _number(None, float, least=0.01, most=100)
+    frequency_penalty: float = _number(0.0, float, least=-2, most=2)
+    presence_penalty: float = _number(0.0, float, least=-2, most=2)
     seed: int | None = _number(None, int, least=0)
     stop: list[Any] = Field(
         default=[],
@@ -46,6 +49,13 @@ class Options(BaseModel):
     )
     chat_template_kwargs: Mapping[str, Any] | None = Field(None, description="a mapping by name")
     prediction: Any = Field(None, description="text")
+    ignore_eos: Switch = Field(False, description="True or False")
+    logprobs: int | None = _number(None, int, least=0, most=20)
+    json_schema: Any = None
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: Switch = Field(True, description="True or False")
+    raw: Switch = Field(False, description="True or False")
     exit_layer: Any = "auto"
     drafters: Any = None
     compare: Switch = Field(False, description="True or False")
@@ -60,6 +70,16 @@ class Options(BaseModel):
         if isinstance(value, int) and value.bit_length() > MOST_BITS:
             raise ValueError(f"{quoted(value)}, as the limit is {MOST_BITS}")
         return float(value) if isinstance(value, Real) and not isinstance(value, int) else value
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_count(cls, value: Any) -> Any:
+        return (0 if value else None) if isinstance(value, bool) else value
+
+    @field_validator("json_schema")
+    @classmethod
+    def _as_schema(cls, value: Any) -> dict[str, Any] | None:
+        return None if value is None else read_schema(value)
 
     # pydantic's own strings cannot hold broken Unicode, which deserves a message of its own.
     @field_validator("stop", mode="before")
@@ -91,6 +111,8 @@ class Options(BaseModel):
             name = str(fault["loc"][0])
             wanted = known[name].description or "something else"
             found = fault.get("ctx", {}).get("error") or quoted(given[name])
+            if isinstance(found, InputError):
+                raise found from None
             raise InputError(f"{name} must be {wanted}, not {found}.") from None
         check_unicode("stop string", "".join(options.stop))
         return options
@@ -113,6 +135,7 @@ class Options(BaseModel):
             name: each[name] for each in layers for name in OFF if each[name] is not None
         }
         seed = secrets.randbelow(2**31) if self.seed is None else self.seed
+        chosen |= {name: vars(self)[name] for name in ("frequency_penalty", "presence_penalty")}
         return Sampler(self.temperature, seed=seed, **chosen)
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 
+from dssd.decoding.answer import Answer
 from dssd.decoding.recorder import Recorder
 from dssd.decoding.request import Request
 from dssd.decoding.round import first_round, next_round
@@ -12,9 +13,8 @@ from dssd.model.runner import Runner
 from dssd.planning.costs import CostTracker
 from dssd.planning.ensemble import Ensemble
 from dssd.planning.planner import Planner
-from dssd.records.generation import FinishReason, Generation
+from dssd.records.generation import Generation
 from dssd.records.parts import Round
-from dssd.text.transcript import Transcript
 
 # Lends a cache, and a planner with the request's drafters.
 Lease = Callable[[], AbstractContextManager[tuple[Runner, Planner]]]
@@ -24,10 +24,15 @@ class Stream:
     """An iterator of rounds. With `compare`, the plain run's follow, marked `plain`."""
 
     def __init__(
-        self, request: Request, context: int, lease: Lease, costs: CostTracker, recorder: Recorder
+        self,
+        request: Request,
+        begin: Callable[[], Answer],
+        lease: Lease,
+        costs: CostTracker,
+        recorder: Recorder,
     ) -> None:
         self.request, self.header, self._recorder = request, recorder.header, recorder
-        self._runs = _Runs(request, context, costs, recorder)
+        self._runs = _Runs(request, begin, costs, recorder)
         # The rounds, with a None after each chunk of a prefill.
         self.steps = self._runs.steps(lease)
 
@@ -61,14 +66,9 @@ class _Runs:
     dropped stream would keep its cache until the next garbage collection."""
 
     def __init__(
-        self, request: Request, context: int, costs: CostTracker, recorder: Recorder
+        self, request: Request, begin: Callable[[], Answer], costs: CostTracker, recorder: Recorder
     ) -> None:
-        self._request, self._context, self._costs, self._recorder = (
-            request,
-            context,
-            costs,
-            recorder,
-        )
+        self._request, self._begin, self._costs, self._recorder = request, begin, costs, recorder
         self.cancelled, self.prefilled = threading.Event(), 0.0
 
     def steps(self, lease: Lease) -> Generator[Round | None, None, None]:
@@ -104,30 +104,20 @@ class _Runs:
         runner.observe(*planner.ensemble.observes())
         prefill_seconds = yield from self._prefill(runner, planner.ensemble)
 
-        checkpoint, sampler, text = runner.model.checkpoint, request.sampler, [*request.prompt_ids]
-        before = request.prompt_ids if request.continues else ()
-        transcript = Transcript(checkpoint.tokenizer, checkpoint.end_ids, request.stops, before)
-        wanted = len(text) + request.max_new_tokens
-        end = min(wanted, self._context)
-        reason: FinishReason | None = None
-        while not (reason or self.cancelled.is_set()):
+        answer = self._begin()
+        sampler, text = answer.sampler, answer.text
+        while not (answer.reason or self.cancelled.is_set()):
             start = time.perf_counter()
             if len(text) > len(request.prompt_ids):
-                outcome = next_round(runner, planner, sampler, text, room=end - len(text))
+                outcome = next_round(runner, planner, sampler, text, room=answer.end - len(text))
             else:
                 outcome = first_round(runner, planner, sampler, text)
                 start -= prefill_seconds
-            kept, parts = transcript.feed(outcome.ids)
-            text += outcome.ids[:kept]
+            kept, parts, more = answer.add(outcome.ids)
             runner.cached += text[len(runner.cached) : -1]
-            if transcript.stopped or len(text) == end:
-                parts += transcript.flush()
-                reason = "stop" if transcript.stopped else "length" if end == wanted else "context"
-            usual = self._usual.seconds(len(outcome.tree.nodes), len(text))
-            spent = planner.ensemble.spending()
-            round_ = self._recorder.add(
-                outcome, kept, parts, start, usual_seconds=usual, drafter_seconds=spent
-            )
-            if reason:
-                self._recorder.finish(runner, reason, reused)
+            more["usual_seconds"] = self._usual.seconds(len(outcome.tree.nodes), len(text))
+            more["drafter_seconds"] = planner.ensemble.spending()
+            round_ = self._recorder.add(outcome, kept, parts, start, **more)
+            if answer.reason:
+                self._recorder.finish(runner, answer.reason, reused)
             yield round_

@@ -1,6 +1,6 @@
 """A workspace is the caches that one run needs: the model's, and those of its drafters."""
 
-from collections import deque
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from dssd.drafters.copy import CopyDrafter
 from dssd.drafters.custom import CheckedDrafter, DrafterClass
 from dssd.drafters.draft_model import DraftNetwork
+from dssd.drafters.grammar import GrammarDrafter
 from dssd.drafters.head import HeadNetwork, HeadWeights
 from dssd.drafters.neural import NeuralDrafter
 from dssd.drafters.phrase import PhraseDrafter
@@ -16,6 +17,10 @@ from dssd.model.loading import AnyModel
 from dssd.model.runner import Runner
 from dssd.model.transformer import Model
 from dssd.pack.stored import Pack
+from dssd.records.generation import shared_length
+
+REWRITTEN = 8  # tokens at a prompt's end, which a template may write otherwise in the next turn
+LONG_START = 256  # tokens that take long enough to be worth the end of another conversation
 
 
 @dataclass
@@ -24,6 +29,15 @@ class _Workspace:
     heads: dict[int, HeadNetwork] = field(default_factory=dict)  # by exit layer
     draft: DraftNetwork | None = None
     custom: dict[str, Drafter] = field(default_factory=dict)  # by name
+    owner: str | None = None  # of its last request
+    prompt_length: int = 0
+
+    def continued_by(self, ids: Sequence[int]) -> int:
+        """The tokens that it would save these ids, or 0 if they are another conversation's."""
+        shared = shared_length(self.runner.cached, ids)
+        lost = len(self.runner.cached) - shared
+        goes_on = shared >= max(self.prompt_length - REWRITTEN, self.prompt_length * 0.8)
+        return shared if goes_on or shared > max(LONG_START, lost) else 0
 
 
 class Workspaces:
@@ -34,15 +48,18 @@ class Workspaces:
         draft: AnyModel | None,
         context: int,
         custom: Mapping[str, DrafterClass] = {},
+        conversations: int = 1,
     ) -> None:
-        self._custom = custom
+        """So many `conversations` keep their caches."""
+        self._custom, self._conversations = custom, conversations
         self._model, self._draft, self._context = model, draft, context
         self._head = None
         if pack and pack.head and isinstance(model, Model):
             self._head = HeadWeights(model, pack.head)
         self._phrases = pack.phrases if pack else None
-        # Each open stream has a workspace to itself. Usually one serves them all.
-        self._idle: deque[_Workspace] = deque(maxlen=1)
+        # Each open stream has a workspace to itself. The one that has been idle longest is first.
+        self._idle: list[_Workspace] = []
+        self._choosing = threading.RLock()  # a collected stream may return its own at any moment
 
     @contextmanager
     def lease(
@@ -51,12 +68,12 @@ class Workspaces:
         exit_layer: int | None = None,
         prediction: Sequence[int] = (),
         reuse: Sequence[int] = (),
+        owner: str | None = None,
     ) -> Iterator[tuple[Runner, list[Drafter]]]:
-        """The caches keep as much of their last text as `reuse` starts with."""
-        try:
-            space = self._idle.pop()
-        except IndexError:
-            space = self._new_workspace()
+        """The caches keep as much of this owner's earlier text as `reuse` starts with."""
+        space = self._take(reuse, owner) or self._new_workspace()
+        space.prompt_length, reuse = len(reuse), reuse if space.owner == owner else ()
+        space.owner = owner
         space.runner.rewind(reuse)
         for network in (*space.heads.values(), space.draft):
             if network:
@@ -77,12 +94,25 @@ class Workspaces:
                 return NeuralDrafter(space.draft)
             if name == "phrase" and self._phrases:
                 return PhraseDrafter(self._phrases)
-            return CopyDrafter(prediction)
+            return GrammarDrafter() if name == "grammar" else CopyDrafter(prediction)
 
         try:
             yield space.runner, [build(each) for each in chosen]
         finally:
-            self._idle.append(space)
+            with self._choosing:
+                self._idle.append(space)
+                del self._idle[: -self._conversations]
+
+    def _take(self, ids: Sequence[int], owner: str | None) -> _Workspace | None:
+        """The one of this conversation, or an empty one, or the oldest if there may be no more."""
+        with self._choosing:
+            saved = {n: s.continued_by(ids) for n, s in enumerate(self._idle) if s.owner == owner}
+            if any(saved.values()):
+                return self._idle.pop(max(saved, key=saved.__getitem__))
+            empty = [n for n, space in enumerate(self._idle) if not space.runner.cached]
+            if empty or len(self._idle) >= self._conversations:
+                return self._idle.pop(min(empty, default=0))
+        return None
 
     def _new_workspace(self) -> _Workspace:
         exits = self._head.head.layers_read if self._head else []

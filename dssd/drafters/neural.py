@@ -73,7 +73,7 @@ def _likeliest(
     rows, scores = np.zeros(SCORED + 1, np.int64), np.full(SCORED + 1, -np.inf)
     kept, total = 0, 0.0
     for row in range(len(logits)):
-        if logits[row] >= peak - REACH:
+        if logits[row] > peak - REACH:
             score = np.float64(logits[row] - peak)
             if temperature:
                 score += min(temperature, 8.0) * noise(keys, tokens[row])
@@ -93,18 +93,19 @@ class NeuralDrafter:
     def __init__(self, network: Network) -> None:
         self.network, self.sources = network, network.sources
         self._by_rank = (self.sources[0], *self.sources[-1:] * (CANDIDATES - 1))
-        self._sampler, self._length = Sampler(), 0
+        self._sampler, self._length, self._answer = Sampler(), 0, list[int]()
         # For each node of this round, every token that has a probability. Not all are proposed.
         self.distributions: dict[Node, Mapping[int, float]] = {}
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
-        self._sampler, self._length = sampler, len(prompt_ids)
+        self._sampler, self._length, self._answer = sampler, len(prompt_ids), []
         self.network.rewind(prompt_ids)
         self.network.read_to(prompt_ids)
         self.network.start(prompt_ids)
 
     def commit(self, ids: Sequence[int]) -> None:
         self._length += len(ids)
+        self._answer += ids
         self.distributions.clear()
         self.network.commit(ids)
 
@@ -113,6 +114,9 @@ class NeuralDrafter:
             return [[] for _ in nodes]
         temperature, drafts = float(self._sampler.temperature), []
         for row, node in zip(logits, nodes, strict=True):
+            if constraint := self._sampler.constraint:
+                allowed = constraint.allowed([*self._answer, *node.path])[self.network.tokens]
+                row = np.where(allowed, row, np.float32(-np.inf))
             keys = self._sampler.keys(self._length + len(node.path)) if temperature else (0, 0)
             tokens, probabilities = _likeliest(
                 row, self.network.tokens, self.network.coverage, temperature, keys

@@ -11,7 +11,13 @@ from dssd.drafters.tree import Node
 from dssd.sampling import Sampler
 
 # The built-in drafters, and the sources that their drafts are credited to.
-SOURCES = {"copy": ("copy",), "head": ("head", "star"), "phrase": ("phrase",), "draft": ("draft",)}
+SOURCES = {
+    "copy": ("copy",),
+    "head": ("head", "star"),
+    "phrase": ("phrase",),
+    "draft": ("draft",),
+    "grammar": ("grammar",),
+}
 
 
 class Draft(NamedTuple):

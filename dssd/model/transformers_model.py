@@ -106,7 +106,9 @@ class TransformersModel:
         rows = torch.from_numpy(layout).to(places)
         inputs, at = places.new_zeros(2, *visible.shape[:2]), (rows[:, SEQUENCE], places)
         inputs[0][at], inputs[1][at] = rows[:, TOKEN], rows[:, POSITION]
-        inputs[1].clamp_(max=self.checkpoint.context - 1)  # which a draft model's last tree may pass
+        inputs[1].clamp_(
+            max=self.checkpoint.context - 1
+        )  # which a draft model's last tree may pass
         options = {"cache" if "cache" in self._takes else "past_key_values": cache}
         output = self._model(
             input_ids=inputs[0],

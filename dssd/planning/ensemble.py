@@ -16,6 +16,7 @@ import numpy as np
 
 from dssd.drafters.copy import CopyDrafter
 from dssd.drafters.custom import CheckedDrafter
+from dssd.drafters.grammar import GrammarDrafter
 from dssd.drafters.neural import NeuralDrafter
 from dssd.drafters.phrase import PhraseDrafter
 from dssd.drafters.protocol import Draft, Drafter, Verified
@@ -96,7 +97,9 @@ class Ensemble:
             if isinstance(member.drafter, CheckedDrafter) and member.drafter.observes
         ]
         self._merged: dict[Node, list[Draft]] = {}
+        self._grammar = [m for m in self.members if isinstance(m.drafter, GrammarDrafter)]
         self._sampler, self._length, self._seen = Sampler(), 0, set[int]()
+        self._answer: list[int] = []
 
     # What the planner asks.
 
@@ -107,6 +110,7 @@ class Ensemble:
                 if not member.drafter.costly and node not in member.drafts:
                     start = time.perf_counter()
                     (member.drafts[node],) = member.drafter.propose([node])
+                    self._drop_forbidden(member, node)
                     member.spent += time.perf_counter() - start
             self._merged[node] = self._merge(node)
         return self._merged[node]
@@ -115,9 +119,19 @@ class Ensemble:
         """A costly drafter speaks only when it is asked."""
         member.ask(nodes)
         for node in nodes:
+            self._drop_forbidden(member, node)
             self._merged.pop(node, None)
 
+    def _drop_forbidden(self, member: DrafterStats, node: Node) -> None:
+        """And end tokens, after which a schema has no state."""
+        if (constraint := self._sampler.constraint) and (drafts := member.drafts[node]):
+            allowed, ends = constraint.allowed([*self._answer, *node.path]), constraint.end_ids
+            member.drafts[node] = [d for d in drafts if allowed[d.token] and d.token not in ends]
+
     def _merge(self, node: Node) -> list[Draft]:
+        for member in self._grammar:
+            if forced := [draft for draft in member.drafts.get(node, ()) if draft.probability == 1]:
+                return forced
         best: dict[int, tuple[float, str]] = {}
         for member in self.members:
             weight = 1.0 if member.weight is member.trust else member.weight.value
@@ -169,6 +183,7 @@ class Ensemble:
 
     def start(self, prompt_ids: Sequence[int], sampler: Sampler) -> None:
         self._sampler, self._length, self._seen = sampler, len(prompt_ids), set(prompt_ids)
+        self._answer = []
         for member in self.members:
             member.drafter.start(prompt_ids, sampler)
 
@@ -205,6 +220,7 @@ class Ensemble:
     def commit(self, ids: Sequence[int]) -> None:
         self._length += len(ids)
         self._seen.update(ids)
+        self._answer += ids
         self._merged.clear()
         for member in self.members:
             member.commit(ids)

@@ -4,10 +4,11 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, Literal
 
-from dssd.records.parts import Inputs, Piece, Round, Setup
+from dssd.records.parts import Inputs, Piece, Round, Setup, TokenLogprobs, ToolCall
 
 Timeline = list[tuple[float, str, str]]  # seconds since the first token, text, source
 FinishReason = Literal["stop", "length", "context"]
@@ -67,6 +68,26 @@ class Generation:
     @property
     def text(self) -> str:
         return "".join(text for text, _ in self.pieces)
+
+    @property
+    def content(self) -> str:
+        """The text without its tool calls."""
+        return "".join(round_.said for round_ in self.rounds)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return list(self.rounds[-1].tool_calls)
+
+    @property
+    def logprobs(self) -> list[TokenLogprobs]:
+        return [each for round_ in self.rounds for each in round_.logprobs]
+
+    @property
+    def predicted_tokens(self) -> int:
+        """Those of the prediction that came in the answer, in order and not by chance."""
+        prediction = [token.id for token in self.inputs.prediction]
+        blocks = SequenceMatcher(None, prediction, self.ids).get_matching_blocks()
+        return sum(block.size for block in blocks if block.size >= min(3, len(prediction)))
 
     @property
     def stats(self) -> Mapping[str, Any]:

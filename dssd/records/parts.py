@@ -40,6 +40,24 @@ class Origin(NamedTuple):
     matched: int  # how many tokens before it equal the last ones of the text
 
 
+class Logprob(NamedTuple):
+    """By the model itself: before any penalty, temperature or schema."""
+
+    id: int
+    text: str
+    logprob: float
+
+
+class TokenLogprobs(NamedTuple):
+    token: Logprob
+    top: tuple[Logprob, ...]  # the likeliest at its place, best first
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
 def accepted_path[T](
     children: Mapping[tuple[int, T], int], pick: Callable[[int], T]
 ) -> tuple[list[int], T]:
@@ -98,6 +116,14 @@ class Round:
     drafter_seconds: tuple[tuple[str, float], ...] = ()  # by each drafter's first source
     withheld: tuple[str, ...] = ()  # the sources of the drafts that are left out of `tree`
     origins: tuple[Origin | None, ...] = ()  # for each id, if any was copied
+    logprobs: tuple[TokenLogprobs, ...] = ()  # if asked for: of each id but an end token
+    content: str | None = None  # with tools: what it released of the text beside the calls
+    tool_calls: tuple[ToolCall, ...] = ()  # in the last round
+
+    @property
+    def said(self) -> str:
+        """The text that it released, without any tool calls."""
+        return "".join(text for text, _ in self.pieces) if self.content is None else self.content
 
     @property
     def drafted(self) -> tuple[str, ...]:

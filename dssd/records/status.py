@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dssd.errors import GpuUnavailableError
 from dssd.records.generation import Generation
 from dssd.records.parts import Inputs, Round, Setup
 
@@ -25,7 +26,7 @@ class JobStatus:
     over: bool
     cancelled: bool
     error: str | None
-    unavailable: bool  # the error is the server's lack of a GPU, and not the request's fault
+    cause: type[Exception] | None  # of the error, unless the job was cancelled
     ahead: int  # requests that will be answered before this one
     loading: tuple[str, float] | None  # what the server is busy with, and the fraction done
     setup: Setup | None  # of its model, once that is ready
@@ -33,3 +34,8 @@ class JobStatus:
     prefilled: float  # the fraction of the prompt that the current run has read
     generation: Generation | None
     rounds: Sequence[Round]
+
+    @property
+    def unavailable(self) -> bool:
+        """The error is the server's lack of a GPU, and not the request's fault."""
+        return self.cause is GpuUnavailableError

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from dssd.progress import Progress
 from dssd.records.parts import Setup
@@ -20,13 +20,22 @@ class Offer:
 
     packs: Mapping[str, str] = field(default_factory=dict)  # folders, by model
     drafters: "Mapping[str, DrafterClass]" = field(default_factory=dict)
+    # For a server of one model.
+    draft_model: str | Literal[False] | None = None
+    max_context: int | None = None
 
     def find(self, model: str, memory: float, progress: Progress) -> "ModelFiles":
         from dssd.decoding.model_files import ModelFiles
 
         pack = self.packs.get(model)
         return ModelFiles.find(
-            model, None, pack, self.drafters, memory=memory, public=True, progress=progress
+            model,
+            self.draft_model,
+            pack,
+            self.drafters,
+            memory=memory,
+            public=True,
+            progress=progress,
         )
 
 

@@ -26,8 +26,8 @@ def memory_budget() -> int | None:
     return None if gigabytes is None else int(1e9 * gigabytes)
 
 
-def max_seconds() -> float:
-    return _number("DSSD_MAX_SECONDS") or MAX_SECONDS
+def max_seconds(unset: float = MAX_SECONDS) -> float:
+    return _number("DSSD_MAX_SECONDS") or unset
 
 
 def zero_gpu_seconds() -> float:

@@ -24,11 +24,14 @@ class EngineCache:
         offer: Offer | None = None,
         device: str = "auto",
         remember_costs: bool = False,
+        conversations: int = 1,
+        measure_batches: bool = False,
     ) -> None:
+        """An engine keeps the caches of up to so many `conversations`, if they fit."""
+        self._conversations, self._measure_batches = conversations, measure_batches
         self._budget, self._offer = budget, offer or Offer()
         self._device, self._remember_costs = device, remember_costs
         self.engines: OrderedDict[str, Engine] = OrderedDict()
-        self._owners: dict[str, str | None] = {}  # whose text each engine's cache holds
 
     def ready(self, model: str) -> "Engine | None":
         return self.engines.get(model)
@@ -46,13 +49,11 @@ class EngineCache:
         self, model: str, request: "Request", visitor: str | None, progress: Progress = silent
     ) -> Generator[Update, None, None]:
         # Reuse shows in the timing, so it would tell one visitor how another's prompt began.
-        if self._owners.pop(model, None) != visitor or not visitor:
-            request = replace(request, reuse_cache=False)
+        request = replace(request, owner=visitor, reuse_cache=request.reuse_cache and bool(visitor))
         stream, recorded = self.load(model, progress).start(request), None
         yield stream.header
         try:
             for round_ in stream.steps:
-                self._owners[model] = visitor
                 yield round_ or stream.prefilled
                 if stream.generation and stream.generation is not recorded:
                     yield (recorded := stream.generation)
@@ -71,12 +72,14 @@ class EngineCache:
         self._budget = budget = min(self._budget or int(SHARE * free), total)
         files = replace(self._offer.find(model, budget, progress), expands_to=kernels.expands_to)
         # As if it were alone, so that its context does not depend on what was loaded first.
-        context = files.fit_context(None, Memory(budget, budget))
-        while self.engines and self._used() + files.memory(context) > budget:
+        context = files.fit_context(self._offer.max_context, Memory(budget, budget))
+        counts = range(self._conversations, 1, -1)
+        caches = next((count for count in counts if files.memory(context, count) <= budget), 1)
+        while self.engines and self._used() + files.memory(context, caches) > budget:
             self.engines.popitem(last=False)
             gc.collect()
-        engine = Engine(files, kernels, context, progress, self._remember_costs)
-        if not self._remember_costs:  # where each request loads anew, it would pay for this
+        engine = Engine(files, kernels, context, progress, self._remember_costs, caches)
+        if self._measure_batches:
             engine.measure_batches()
         return engine
 

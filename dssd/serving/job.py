@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dssd.errors import GpuUnavailableError, InputError
+from dssd.errors import InputError
 from dssd.records.generation import Generation
 from dssd.records.parts import Round
 from dssd.records.status import RunHeader
@@ -24,11 +24,13 @@ class JobRequest:
     """As it came from a visitor. It holds all that its answer depends on."""
 
     model: str
-    prompt: Prompt | None = None  # None only loads the model
+    prompt: Prompt | list[int] | None = None  # None only loads the model
     options: Mapping[str, Any] = field(default_factory=dict)
     visitor: str | None = None
     fit: bool = False  # leave out the drafters that the model lacks, and take the nearest exit
     replaces: bool = False  # the visitor's earlier job, where it would otherwise wait for it
+    eager: bool = False  # its reader is woken for every round
+    admitted: bool = False  # it is a further part of a request that the queue has taken
 
 
 @dataclass(eq=False)
@@ -45,7 +47,7 @@ class Job:
     rounds: list[Round] = field(default_factory=list)
     generation: Generation | None = None
     error: str | None = None
-    unavailable: bool = False
+    cause: type[Exception] | None = None  # of the error, unless the job was cancelled
     cancelled: bool = False
     done: bool = False
 
@@ -59,12 +61,12 @@ class Job:
             self.wake()
 
     def fail(self, error: InputError) -> None:
-        self.error, self.unavailable = str(error), isinstance(error, GpuUnavailableError)
+        self.error, self.cause = str(error), type(error)
 
     def note(self, update: Update) -> None:
         if isinstance(update, Round):
             self.rounds.append(update)
-            if len(self.rounds) == 1:
+            if self.asked.eager or len(self.rounds) == 1:
                 self.wake()
         elif isinstance(update, float):
             self.prefilled = update

@@ -10,25 +10,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dssd.serving.body_limits import TOO_MANY, has_too_many_values
 from dssd.serving.gradio_internals import CANCELLED_EVENT
-from dssd.text.messages import MAX_MESSAGES
 
 # Others fetch URLs, take uploads, or store and hand out what visitors sent.
 OPEN_ROUTES = re.compile(
     r"(queue|call|run|heartbeat)/.*|(info|openapi\.json|cancel|reset|component_server|startup-events"
     r"|app_id|login_check|theme\.css)/?"
 )
-MAX_VALUES = 20 * MAX_MESSAGES  # in a body's JSON
-TOO_MANY = (
-    f"The request has more than {MAX_VALUES:,} values. A prompt may have {MAX_MESSAGES:,} messages."
-)
-
-
-def has_too_many_values(body: bytes) -> bool:
-    """By the commas and brackets outside its strings, which takes a hundredth of parsing it."""
-    parts = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * MAX_VALUES)
-    structure = b"".join(parts[::2])
-    return sum(map(structure.count, (b",", b"[", b"{"))) > MAX_VALUES
 
 
 class RequestFilter:

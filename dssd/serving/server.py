@@ -36,7 +36,7 @@ def start_worker(
 
         offer = Offer(offer.packs, load_drafters(drafters))
     budget, seconds = defaults.memory_budget(), defaults.max_seconds()
-    backend: Backend = EngineCache(budget, offer)
+    backend: Backend = EngineCache(budget, offer, measure_batches=True)
     if zero_gpu:
         from dssd.serving.zero_gpu import ZeroGpu
 

@@ -12,11 +12,11 @@ from queue import SimpleQueue
 from typing import Any
 from weakref import WeakValueDictionary
 
-from dssd.errors import InputError, check_number
+from dssd.errors import InputError, QueueFullError, check_number
 from dssd.records.status import JobStatus
 from dssd.serving.backend import Backend, ReadyModel
 from dssd.serving.job import Job, JobRequest
-from dssd.text.messages import MAX_CHARACTERS, as_messages, check_prompt_size
+from dssd.text.messages import MAX_CHARACTERS, as_messages, check_prompt_size, is_ids
 from dssd.text.prompt import TEMPLATE_DATA
 
 MAX_WAITING, MAX_NEW_TOKENS = 128, 2048
@@ -35,7 +35,14 @@ def _is_harmless(argument: tuple[str, Any]) -> bool:
 
 
 class Worker:
-    def __init__(self, backend: Backend, models: Sequence[str], max_seconds: float) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        models: Sequence[str],
+        max_seconds: float,
+        max_tokens: int | None = MAX_NEW_TOKENS,
+    ) -> None:
+        self._max_tokens = max_tokens
         self._backend, self.models, self._max_seconds = backend, models, max_seconds
         self._loading: tuple[str, float] | None = None
         self._queue: SimpleQueue[Job] = SimpleQueue()
@@ -89,7 +96,7 @@ class Worker:
             over,
             job.cancelled,
             job.error,
-            job.unavailable,
+            job.cause,
             0 if over else self.ahead_of(job),
             self._loading,
             ready.setup if ready else None,
@@ -111,15 +118,17 @@ class Worker:
             return
         if not isinstance(asked.options, Mapping):
             raise InputError("options must be a mapping of names to values.")
-        length = asked.options.get("max_new_tokens", 1)
-        check_number("max_new_tokens", length, int, least=1, most=MAX_NEW_TOKENS)
+        if self._max_tokens:
+            length = asked.options.get("max_new_tokens", 1)
+            check_number("max_new_tokens", length, int, least=1, most=self._max_tokens)
         arguments = asked.options.get("chat_template_kwargs") or {}
         if not (isinstance(arguments, Mapping) and all(map(_is_harmless, arguments.items()))):
             raise InputError(
                 "On a server, chat_template_kwargs may hold only true and false, numbers, plain "
                 "words, tools and documents."
             )
-        check_prompt_size(as_messages(asked.prompt), arguments, MAX_CHARACTERS)
+        if not is_ids(asked.prompt):
+            check_prompt_size(as_messages(asked.prompt), arguments, MAX_CHARACTERS)
 
     def _build(self, job: Job, model: ReadyModel) -> None:
         asked, requests = job.asked, model.requests
@@ -130,8 +139,8 @@ class Worker:
 
     def _admit(self, job: Job) -> None:
         with self._admitting:
-            if self.ahead_of(job) > MAX_WAITING:
-                raise InputError(f"{MAX_WAITING} requests are waiting. Try again soon.")
+            if self.ahead_of(job) > MAX_WAITING and not job.asked.admitted:
+                raise QueueFullError(f"{MAX_WAITING} requests are waiting. Try again soon.")
             self._unfinished.append(job)
             self._queue.put(job)
 
@@ -148,6 +157,7 @@ class Worker:
         except Exception as error:
             logging.getLogger("dssd").exception("A request failed")
             job.error = f"The engine failed with {type(error).__name__}. Its log has the cause."
+            job.cause = type(error)
         finally:
             self._loading, job.done = None, True
             self._unfinished.remove(job)

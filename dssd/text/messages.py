@@ -70,6 +70,10 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
             yield from _leaves(part, depth + 1)
 
 
+def is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(type(each) is int for each in prompt)
+
+
 def as_messages(prompt: Any) -> list[Message]:
     """Each has a role and a content that are strings, and keeps whatever else it had."""
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -42,12 +42,16 @@ class PromptEncoder:
         prompt: Prompt,
         template_kwargs: Mapping[str, Any] | None = None,
         reserved: Policy = "ignore",
+        raw: bool = False,
     ) -> list[int]:
+        """A `raw` text goes without the template."""
         messages, options = as_messages(prompt), dict(template_kwargs or {})
         allowed = self.reserved.allowed(reserved)
         check_prompt_size(messages, options, self._longest)
         check_unicode("prompt", "".join(strings([messages, options])))
-        templated = self._has_template(options)
+        if raw and (options or not isinstance(prompt, str)):
+            raise InputError("A raw prompt is one plain text, with no turns, tools or template.")
+        templated = self._has_template(options) and not raw
         if not templated and not (
             isinstance(prompt, str) and options.keys().isdisjoint(TEMPLATE_DATA)
         ):
@@ -76,6 +80,15 @@ class PromptEncoder:
         check_unicode("prediction", text)
         text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         return self._ids(text, self.reserved.occur_in(text), whole=False)
+
+    def knows_tools(self, options: Mapping[str, Any]) -> bool:
+        """Whether the template would tell the model of the tools among these options."""
+        turn = [{"role": "user", "content": "?"}]
+        try:
+            template.check_nothing_is_dropped(self._tokenizer, turn, options)
+        except InputError:
+            return False
+        return True
 
     def is_continued(self, template_kwargs: Mapping[str, Any] | None) -> bool:
         """Whether the answer goes on with the prompt's last text, and does not begin a turn."""

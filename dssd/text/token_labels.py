@@ -63,3 +63,10 @@ class TokenLabels:
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
+
+
+def token_bytes(text: str) -> bytes:
+    """Of a token with this `text`, which spells part of a character as its bytes."""
+    if text and not BYTE.sub("", text):
+        return bytes.fromhex("".join(BYTE.findall(text)))
+    return text.encode()

@@ -17,21 +17,23 @@ class Transcript:
         end_ids: Collection[int],
         stops: Sequence[str],
         after: Sequence[int] = (),
+        ignore_eos: bool = False,
     ) -> None:
+        """With `ignore_eos`, an end token shows nothing and ends nothing."""
         self._detokenizer = Detokenizer[int](tokenizer, after)
         self._end_ids, self._stops, self._tokens = end_ids, stops, 0
         self._held: list[Part] = []  # text that may turn out to begin a stop string
-        self.stopped = False
+        self.stopped, self._ignore_eos = False, ignore_eos
 
     def feed(self, ids: Sequence[int]) -> tuple[int, list[Part]]:
         """How many of the tokens belong to the answer, and the parts that are safe to show."""
         parts: list[Part] = []
         for count, token in enumerate(ids, 1):
-            if token in self._end_ids:
+            if token not in self._end_ids:
+                parts += self._screen(self._detokenizer.feed([token], [self._tokens]))
+            elif not self._ignore_eos:
                 parts += self.flush()
                 self.stopped = True
-            else:
-                parts += self._screen(self._detokenizer.feed([token], [self._tokens]))
             self._tokens += 1
             if self.stopped:
                 return count, parts

@@ -18,6 +18,7 @@ from dssd.kernels.cuda.storage import PROGRAMS
 from dssd.kernels.cuda.tuning import Tuning
 from dssd.kernels.layout import COLUMNS, Layout, Limits
 from dssd.kernels.protocol import Floats, Picker
+from dssd.kernels.reference import histories
 from dssd.sampling import NOT_FINITE, Sampler
 
 GRAPH_ROWS = (1, 8, 32, 64)  # a pass is padded to the next of these, or to its program's most
@@ -125,6 +126,8 @@ class GraphProgram:
                 (logits,) = self._run(layout)
                 if look:
                     look(logits[: len(layout)])
+                if sampler.follows_the_answer:  # so only the rows that are reached are fetched
+                    return partial(self._pick_on_host, logits, sampler, histories(layout, text))
                 # The graph is still running, so this launch takes no time of its own.
                 replace(self._ops, rows=len(layout)).pick(logits, buffers)
                 (tokens,) = self._gpu.fetch([buffers.picks[: len(layout)]])
@@ -135,6 +138,12 @@ class GraphProgram:
             buffers.fill(self._staged[:0], Sampler(), ())
             replace(self._ops, rows=1).pick(blank, buffers)
         return picks
+
+    def _pick_on_host(
+        self, logits: Tensor, sampler: Sampler, history: Callable[[int], list[int]], row: int
+    ) -> int:
+        with self._gpu.selected():
+            return sampler.pick(self._gpu.fetch([logits[row]])[0], history(row))
 
     def _run(self, layout: Layout) -> Sequence[Tensor]:
         self._ops.limits.check(layout)

@@ -93,6 +93,20 @@ def test_a_round_waits_once_for_its_pass_and_captures_nothing(engine):
     assert len(rounds) == 2
 
 
+def test_a_schema_and_the_answers_penalties_give_the_ids_of_the_cpu(kernels, tmp_path):
+    pytest.importorskip("llguidance")
+    save_model(tmp_path, eos_token_id=2, generation={"eos_token_id": 2}, **SHAPE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dssd.engine.measure_costs", lambda runner: PassCosts({6: 1e3}, 0.0))
+        engine = Engine(ModelFiles(Checkpoint(tmp_path)), kernels, 256)
+    schema = {"properties": {"cat": {"type": "string"}}, "required": ["cat"], "type": "object"}
+    options = {"json_schema": schema, "frequency_penalty": 1.0, "logprobs": 1, "seed": 0}
+    options |= {"temperature": 0.7, "max_new_tokens": 60 if GPU else 9}
+    run, on_cpu = engine.generate("hi", **options), Engine.load(tmp_path, device="cpu")
+    assert run.ids == on_cpu.generate("hi", drafters=(), **options).ids
+    assert "grammar" in run.sources
+
+
 def test_a_quantised_model_runs_expanded(kernels, tmp_path):
     pytest.importorskip("gguf")
     save_model(tmp_path, **SHAPE, hidden_size=64, intermediate_size=96)

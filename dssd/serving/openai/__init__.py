@@ -1,0 +1,1 @@
+"""The OpenAI API, on the same worker as the page."""
