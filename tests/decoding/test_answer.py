@@ -118,7 +118,7 @@ def test_penalties_count_the_answer_alone_and_logprobs_are_the_models_own(engine
     logits = in_transformers(folder)(torch.tensor([run.prompt_ids + answer])).logits[0, -41:-1]
     for at, (row, (own, top)) in enumerate(zip(logits, run.logprobs, strict=True)):
         expected = row.log_softmax(0)
-        assert own.logprob == pytest.approx(expected[answer[at]], abs=1e-3)
+        assert own.logprob == pytest.approx(float(expected[answer[at]]), abs=1e-3)
         assert [each.id for each in top] == expected.topk(3).indices.tolist()
         for token, count in Counter(answer[:at]).items():
             row[token] -= 0.7 * count - 1.5
@@ -126,8 +126,8 @@ def test_penalties_count_the_answer_alone_and_logprobs_are_the_models_own(engine
 
 
 def test_ignore_eos_goes_on_to_the_end_of_the_context(load, tmp_path, answer):
-    engine = load(save_model(tmp_path, generation={"eos_token_id": answer[3]}), max_context=60)
-    assert engine.generate(PROMPT).ids == answer[:4]
+    engine = load(save_model(tmp_path, generation={"eos_token_id": answer[1]}), max_context=60)
+    assert engine.generate(PROMPT).ids == answer[:2]
     run = engine.generate(PROMPT, ignore_eos=True, max_new_tokens=None)
     assert (run.ids[:20], run.finish_reason) == (answer[:20], "context")
 

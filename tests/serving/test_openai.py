@@ -78,6 +78,7 @@ def test_choices_whole_and_streamed_are_the_answers_of_python(client, python):
     assert sum(whole.dssd["by_source"].values()) == whole.usage.completion_tokens
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_continue_texts_and_ids(client, python):
     run = python("Once upon a", raw=True, max_new_tokens=6)
     common = {"model": REAL_MODEL, "max_tokens": 6, "temperature": 0}
@@ -205,7 +206,7 @@ class Stuck:
 
 
 def test_other_sites_wrong_keys_and_a_full_queue_are_refused():
-    worker = Worker(Stuck(), ["m"], 600)
+    worker = Worker(Stuck(), ["m"], 600, max_tokens=None)
     open_, keyed = (
         TestClient(make_app(worker, keys), "http://localhost:8000") for keys in ([], ["k"])
     )

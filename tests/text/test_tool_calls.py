@@ -65,4 +65,4 @@ def test_calls_leave_the_text_however_it_arrives(form, text, content, calls):
         shown = "".join(reader.feed(text[at : at + size]) for at in range(0, len(text), size))
         rest, found = reader.finish()
         assert (shown + rest, found) == (content, calls)
-        assert size > 1 or shown.startswith(content[:4].rstrip()) or content[0] in "<{"
+        assert size > 1 or shown.startswith(content[:4].rstrip()) or text[0] in "<{"

@@ -101,6 +101,8 @@ class _Reply(Response):
                     rounds = status.rounds[sent:] if status.generation or asked.stream else ()
                     yield None
                     if rounds or status.generation:
+                        if asked.chat and asked.stream and not sent:
+                            yield self._writer.opening()
                         sent += len(rounds)
                         yield self._writer.choice(rounds, status.generation)
                     if status.generation:

@@ -29,6 +29,11 @@ class Writer:
         self._head["model"] = model
         self._begun, self._offset = False, 0  # of the current choice
 
+    def opening(self) -> Json:
+        """In a stream of chat, a choice begins with a chunk that has only its role."""
+        delta = {"role": "assistant", "content": ""}
+        return {"index": len(self._runs), "finish_reason": None, "logprobs": None, "delta": delta}
+
     def choice(self, rounds: Sequence[Round], run: Generation | None) -> Json:
         """The current choice's next rounds, with its `run` once those are its last."""
         asked, index = self._asked, len(self._runs)
@@ -42,7 +47,7 @@ class Writer:
         )
         choice: Json = {"index": index, "finish_reason": reason, "logprobs": self._logprobs(rounds)}
         if asked.chat:
-            message: Json = {} if self._begun else {"role": "assistant"}
+            message: Json = {} if asked.stream else {"role": "assistant"}
             message["content"] = text or (None if calls else "")
             if calls:
                 message["tool_calls"] = [
