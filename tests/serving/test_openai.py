@@ -17,6 +17,7 @@ from dssd.serving.job import Job, JobRequest
 from dssd.serving.openai.app import make_app
 from dssd.serving.worker import MAX_WAITING, Worker
 from tests.browser import served
+from tests.test_docs import ROOT, blocks
 from tests.tiny import REAL_MODEL
 
 ASKED = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -90,6 +91,12 @@ def test_completions_continue_texts_and_ids(client, python):
     assert "".join(chunk.choices[0].text for chunk in chunks) == run.text
     assert "".join(t for chunk in chunks for t in chunk.choices[0].logprobs.tokens) == run.text
     assert [model.id for model in client.models.list()] == [client.models.retrieve(REAL_MODEL).id]
+
+
+def test_the_manuals_example_runs(address, capsys):
+    (code,) = blocks(ROOT / "docs/serving.md", "python")
+    exec(code.replace("http://127.0.0.1:8000/v1", address).replace("unused", "first"), names := {})
+    assert names["answer"].choices[0].message.content in capsys.readouterr().out
 
 
 def test_a_prediction_is_drafted_and_counted(client):
