@@ -1,6 +1,7 @@
 """Every kind of request through every interface: python -m benchmarks.corners PROMPTS.
 
 The prompts are the file's own, joined and cut to length. The model has no end token here.
+With --short, it times only the page and the API, on short greedy requests.
 """
 
 import statistics
@@ -23,7 +24,8 @@ from dssd.serving import defaults
 from dssd.text.prompt_file import read_prompts
 from tests.browser import chromium, demo, open_settings, set_length
 
-SIZES = ((20, 16), (800, 16), (7000, 16), (20, 2000), (800, 2000), (7000, 1000))
+SHORT = ((20, 16), (800, 16), (20, 128), (20, 512))
+SIZES = (*SHORT, (7000, 16), (20, 2000), (800, 2000), (7000, 1000))
 
 FILTERED = {
     "temperature": 0.7,
@@ -32,6 +34,9 @@ FILTERED = {
     "repetition_penalty": 1.1,
     "stop": "THE VERY END",
 }
+COLUMNS = {"speedup": "{:.2f}x"} | dict.fromkeys(("command", "page", "api"), "{:.0%}")
+COLUMNS |= dict.fromkeys(("page adds", "api adds"), "{:.0f} ms")
+SLOW = "speedup", "command"
 NEXT_TURN = "Now put that more simply."
 
 
@@ -44,19 +49,16 @@ class Case:
     follows: bool = False  # the prompt and its answer come first, and a second turn is timed
 
 
-def cases(engine: Engine, file: str) -> Iterator[Case]:
+def cases(engine: Engine, file: str, short: bool) -> Iterator[Case]:
     texts = [str(entry.prompt) for entry in read_prompts(file)][::-1]
-    for number, (size, length) in enumerate(SIZES):
+    for number, (size, length) in enumerate(SHORT if short else SIZES):
         ids = engine.tokenizer.encode("\n\n".join(texts[7 * number :]), verbose=False)[:size]
         prompt, limit = engine.tokenizer.decode(ids), {"max_new_tokens": length}
-        repeats = 3 if size < 1000 else 1
+        repeats = 5 if short and length < 500 else 3 if size < 1000 else 1
         yield Case(f"{size:,} + {length:,}, greedy", prompt, limit, repeats)
-        yield Case(
-            f"{size:,} + {length:,}, sampled",
-            prompt,
-            limit | FILTERED,
-            repeats if length < 100 else 1,
-        )
+        if not short:
+            name, sampled = f"{size:,} + {length:,}, sampled", limit | FILTERED
+            yield Case(name, prompt, sampled, repeats if length < 100 else 1)
         if (size, length) == (800, 16):
             yield Case("A follow-up to 800, + 128", prompt, {"max_new_tokens": 128}, 3, True)
 
@@ -115,12 +117,14 @@ class Clients:
         return times[-1] - times[0]
 
 
-def measure(clients: Clients, case: Case) -> Iterator[tuple[str, float]]:
+def measure(clients: Clients, case: Case, short: bool) -> Iterator[tuple[str, float]]:
     seconds, run = clients.python(case)
-    yield "api", seconds / clients.api(case)
-    if "top_p" not in case.options:  # which the page does not offer
-        yield "page", seconds / clients.page(case)
-        time.sleep(0.7)
+    for name in ("api", "page")[: 1 if "top_p" in case.options else 2]:  # the page has no top-p
+        taken = getattr(clients, name)(case)
+        yield from ((name, seconds / taken), (f"{name} adds", 1000 * (taken - seconds)))
+    time.sleep(0.7)  # for the page to come to rest
+    if short:
+        return
     if not case.follows:
         yield "command", run.stats["decode_seconds"] / clients.command(case)
     _, both = clients.python(case, compare=True)
@@ -135,7 +139,7 @@ def sampling_share(engine: Engine, prompt: str) -> float:
     return sum(a for a, _ in pairs) / sum(b for _, b in pairs)
 
 
-def main(file: str) -> None:
+def main(file: str, short: bool) -> None:
     with TemporaryDirectory() as folder, chromium() as browser:
         model = without_end(defaults.models()[0], Path(folder))
         with demo(model) as address:
@@ -145,19 +149,16 @@ def main(file: str) -> None:
             clients = Clients(
                 engine, model, page, Client(address, verbose=False, analytics_enabled=False)
             )
-            print("| Prompt + answer | Speedup | Command | Page | API |\n" + "|---" * 5 + "|")
-            for case in (every := list(cases(engine, file))):
-                rows = [dict(measure(clients, case)) for _ in range(case.repeats)]
+            shown = {key: form for key, form in COLUMNS.items() if not short or key not in SLOW}
+            print("| Prompt + answer |", " | ".join(shown), "|")
+            for case in (every := list(cases(engine, file, short))):
+                rows = [dict(measure(clients, case, short)) for _ in range(case.repeats)]
                 found = {key: statistics.median(row[key] for row in rows) for key in rows[0]}
-                shares = (
-                    f"{found[k]:.0%}" if k in found else "" for k in ("command", "page", "api")
-                )
-                print(
-                    f"| {case.name} | {found['speedup']:.2f}x | {' | '.join(shares)} |", flush=True
-                )
-    for case in (every[0], every[5]):
+                cells = (form.format(found[k]) if k in found else "" for k, form in shown.items())
+                print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+    for case in () if short else (every[0], every[9]):
         print(f"Top-p, penalty, {case.name.split()[0]}: {sampling_share(engine, case.prompt):.0%}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], "--short" in sys.argv)

@@ -66,8 +66,10 @@ def without_end(model: str, folder: Path) -> str:
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to((checkpoint.folder.path / name).resolve())
     (folder / "generation_config.json").write_text('{"eos_token_id": null}')
-    checkpoint.tokenizer.eos_token = checkpoint.tokenizer.chat_template = None
-    checkpoint.tokenizer.save_pretrained(folder)
+    tokenizer = checkpoint.tokenizer  # after a space, its marker no longer counts as a turn's end
+    tokenizer.chat_template = tokenizer.chat_template.replace(end := tokenizer.eos_token, f" {end}")
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 

@@ -51,7 +51,9 @@ def conclude(
         else False,
         "speedup": speedup,
         "interval": interval,
-        "losing_tasks": {task: gain for task, gain in by_task.items() if gain < LEAST_GAIN},
+        "losing_tasks": {
+            task: gain for task, gain in by_task.items() if round(gain, 2) < LEAST_GAIN
+        },
         "copy_speedup": contenders.get(COPYING, own)["overall"]["speedup"],
         "gain_ends_at": estimate.gain_ends_at,
         "most_requests": estimate.most_requests,

@@ -9,6 +9,8 @@ An 8-bit copy of the matrix scores every token. By Cauchy-Schwarz, a true logit 
     "the"     6.0        5.7 to 6.3        it cannot
 
 Only the strips that hold such tokens are multiplied in full, with the whole matrix's own bits.
+
+Where a few inputs dwarf the rest, as in GPT-2, the bounds rule out little. Screening then rests.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,6 +33,8 @@ from dssd.kernels.reference import histories, pick_on_host
 from dssd.sampling import Sampler
 
 FEWEST_WEIGHTS = 1 << 21  # a smaller matrix is read in less time than screening takes
+USELESS = 0.3  # the share of strips left, lately, at which it costs more than it saves
+REST = 500  # passes
 
 
 def can_screen(matrix: PackedMatrix) -> bool:
@@ -76,6 +80,18 @@ class Screen:
         # logit, the score and each norm here.
         slack = np.float32((matrix.inputs + 64) * 2**-22)
         self.errors, self.sizes = errors + slack * (errors + sizes), sizes * (1 + slack)
+        self._left, self._resting = 0.0, 0
+
+    def note(self, share: float) -> None:
+        """A pick was left with this share of the strips."""
+        self._left += (share - self._left) / 8
+        if self._left > USELESS:
+            self._left, self._resting = USELESS / 2, REST
+
+    def rests(self) -> bool:
+        """To be asked once for each pass."""
+        self._resting -= (resting := self._resting > 0)
+        return resting
 
 
 @cached_jit()
@@ -117,6 +133,7 @@ def screened_picker(program: RecordedProgram, matrix: PackedMatrix, screen: Scre
         strips = np.arange(len(matrix.strips))
         if finite:
             strips = np.unique(sampler.contenders(low, high, history) // STRIP)
+        screen.note(len(strips) / len(matrix.strips))
         chosen.strips[: len(strips)] = matrix.strips[strips]
         exact.end_after(len(strips))
         logits = np.full((len(matrix.strips), STRIP), -np.inf, np.float32)
@@ -129,7 +146,7 @@ def screened_picker(program: RecordedProgram, matrix: PackedMatrix, screen: Scre
         text: Sequence[int],
         look: Callable[[Tensor], None] | None = None,
     ) -> Callable[[int], int]:
-        if look or sampler.needs_every_logit:
+        if look or sampler.needs_every_logit or screen.rests():
             return whole(layout, sampler, text, look)
         results, history = scoring(layout), histories(layout, text)
         return lambda row: pick(sampler, history(row), *(each[row] for each in results))
