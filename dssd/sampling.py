@@ -17,6 +17,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +31,12 @@ NOT_FINITE = "The model's logits are not finite numbers, so its weights or setti
 LOWEST = np.finfo(np.float32).min
 MARGIN = 1e-3  # far more than float64 can lose in a score
 Keys = tuple[int, int]  # what the noise at one position is hashed with
+
+
+@lru_cache(maxsize=64)  # every node of a tree's level asks for the same
+def _keys(seed: int, position: int) -> Keys:
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+    return struct.unpack("<II", digest)
 
 
 @cached_jit()
@@ -167,8 +174,7 @@ class Sampler:
         return np.array(_noisy_contenders(low, high, self.reach, float(self.temperature), keys))
 
     def keys(self, position: int) -> Keys:
-        digest = hashlib.blake2b(f"{self.seed} {position}".encode(), digest_size=8).digest()
-        return struct.unpack("<II", digest)
+        return _keys(self.seed, position)
 
     @property
     def reach(self) -> float:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from dssd.drafters.neural import Slots
@@ -16,6 +17,7 @@ from dssd.drafters.protocol import SOURCES
 from dssd.drafters.tree import Node
 from dssd.kernels.layout import PREVIOUS
 from dssd.kernels.protocol import Activations, Floats, Linear, Matrix, Ops, Table
+from dssd.kernels.reference import normalise
 from dssd.model.head import estimate_final
 from dssd.model.runner import CHUNK_ROWS, MAX_TREE, Runner, chunks
 from dssd.model.transformer import Layer, Model, read_layer, read_output
@@ -42,6 +44,16 @@ def fastest_exit(trained: TrainedHead, depth: int) -> int:
     return max(trained.exits, key=speed)
 
 
+def _centred(output: Linear, usual_state: torch.Tensor | None) -> Linear:
+    """The same logits, with a usual state's share moved into the bias. A LayerNorm model has a few
+    steady dimensions a thousand times the size of the rest, which rounding to 8 bits would lose."""
+    if not (output.norm and output.norm.bias is not None and usual_state is not None):
+        return output
+    usual = normalise(usual_state.cpu()[None], output.norm)[0]
+    norm = replace(output.norm, bias=output.norm.bias - usual)
+    return replace(output, norm=norm, bias=output.weight.float() @ usual)
+
+
 class HeadWeights:
     """What drafting reads. All is int8, the early layers too, which halves a call's cost."""
 
@@ -49,7 +61,8 @@ class HeadWeights:
         matrix, output = model.kernels.matrix, read_output(model.checkpoint)
         self.trained, self.model = trained, model
         self.head = trained.weights.map(matrix)
-        self.frequent = matrix(replace(output, weight=output.weight[trained.frequent]).quantized())
+        frequent = replace(output, weight=output.weight[trained.frequent])
+        self.frequent = matrix(_centred(frequent, trained.weights.to_final.bias).quantized())
         # Of the output matrix's own type, so that its rows can be copied in as they are.
         self.blank_output = replace(output, weight=output.weight[[0] * CONTEXT_TOKENS])
         self._early: dict[int, Layer[Matrix]] = {}

@@ -1,4 +1,6 @@
+from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -23,7 +25,14 @@ SAMPLERS = st.builds(
     repetition_penalty=st.sampled_from([1.0, 0.7, 1.01, 1.5]),
     seed=st.integers(0, 99),
     min_p=st.sampled_from([0.0, 0.0, 0.3, 1.0]),
+    frequency_penalty=st.sampled_from([0.0, 0.0, 0.75, -0.5]),
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def never_resting():
+    with patch.object(screening, "USELESS", 1):
+        yield
 
 
 @cache
@@ -59,6 +68,9 @@ def test_the_pick_is_that_of_the_whole_matrix(sampler, dtype, seed):
 def test_a_sampler_needs_only_its_contenders_wherever_the_logits_lie_in_their_bounds(sampler, seed):
     rng, history = np.random.default_rng(seed), list(range(20))
     logits = (rng.integers(-9, 9, 60) / 4).astype(np.float32)
+    allowed = rng.random(60) < 0.3
+    if seed % 2 and allowed.any():
+        sampler = replace(sampler, constraint=SimpleNamespace(allowed=lambda answer: allowed))
     below, above = rng.choice(np.float32([0, 0.25, 1]), (2, 60))
     needed, few = sampler.contenders(logits - below, logits + above, history), logits - np.inf
     few[needed] = logits[needed]
@@ -71,6 +83,15 @@ def test_few_logits_are_computed_in_full(sampler):
     states[:] = np.random.default_rng(0).normal(size=states.shape)
     with patch.object(Sampler, "pick", lambda _, logits, history: np.isfinite(logits).sum()):
         assert picker(chain([0], 0), sampler, [0])(0) < VOCABULARY / 2
+
+
+def test_screening_rests_where_it_rules_out_nothing(monkeypatch):
+    states, _, picker = output.__wrapped__(torch.float32)
+    states[:], screened = 1, []
+    monkeypatch.setattr(screening, "USELESS", 0.3)
+    monkeypatch.setattr(Sampler, "contenders", lambda _, low, *rest: screened.append(1) or np.arange(len(low)))
+    picks = {picker(chain([0], 0), Sampler(), [0])(0) for _ in range(30)}
+    assert (len(picks), len(screened)) == (1, 3)
 
 
 def test_a_state_that_is_not_finite_is_an_error():
