@@ -108,10 +108,6 @@ class Estimate:
 
     @property
     def gain_ends_at(self) -> int | None:
-        """The fewest requests from which on no size of tree pays, if that was within reach."""
-        paying = (
-            requests
-            for requests in range(self.most_requests, 0, -1)
-            if max(self.speedups(requests)) >= LEAST_GAIN
-        )
-        return None if (last := next(paying, 0)) == self.most_requests else last + 1
+        """The fewest requests at which no size of tree pays, if that was within reach."""
+        counts = range(1, self.most_requests + 1)
+        return next((count for count in counts if max(self.speedups(count)) < LEAST_GAIN), None)
