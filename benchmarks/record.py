@@ -1,5 +1,6 @@
-"""Records a race of methods on each of the page's examples, on this machine's default model."""
+"""Records a race of methods on the page's examples, or on those named, with the default model."""
 
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from render.sources import raced
 TRIES = 4  # for a pair of runs during which the machine kept its speed
 
 
-def main() -> None:
+def main(names: list[str]) -> None:
     engine = Engine.load(defaults.models()[0])
     engine.measure_batches()
-    for name, example in static.examples().items():
+    for name in names or static.examples():
+        example = static.examples()[name]
         answer = partial(
             engine.generate, example["prompt"], json_schema=example.get("schema"), reuse_cache=False
         )
@@ -28,4 +30,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

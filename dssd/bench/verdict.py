@@ -82,7 +82,7 @@ def verdict(setup: Mapping[str, Any], found: Mapping[str, Any] | None, tasks: in
     )
     if not (setup["chat"] or setup["sampling"]["temperature"]):
         lines.append("A greedy base model tends to loop, which flatters copying. Try -t 0.8 too.")
-    if found["pays"] is not False:
+    if found["speedup"] >= LEAST_GAIN:
         ends = found["gain_ends_at"]
         fate = (
             f"still there at {found['most_requests']}"
