@@ -1,4 +1,4 @@
-"""python -m benchmarks.serving PROMPTS sets `dssd serve` against Python, then puts it under load."""
+"""python -m benchmarks.serving PROMPTS sets `dssd serve` against Python, then under load."""
 
 import statistics
 import sys

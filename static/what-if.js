@@ -31,7 +31,8 @@ function* chart(curve, depth, marks, most, run) {
   if (curve[depth]) yield shape("circle", { class: "chosen", cx: x(depth), cy: y(curve[depth]), r: 5 });
   if (!run) return;
   const [left, top, side] = [x(run.drafts), y(run.speedup), run.drafts > most / 2 ? -1 : 1];
-  const label = { x: left, y: top, dx: 10 * side, dy: -8, "text-anchor": side < 0 ? "end" : "start" };
+  const dy = run.speedup < curve[Math.round(run.drafts)] ? 20 : -10; // away from the curve
+  const label = { x: left, y: top, dx: 8 * side, dy, "text-anchor": side < 0 ? "end" : "start" };
   yield shape("circle", { cx: left, cy: top, r: 6 });
   yield shape("text", { class: "real", ...label }, `This run: ${times(run.speedup)}`);
 }

@@ -89,7 +89,9 @@ def test_screening_rests_where_it_rules_out_nothing(monkeypatch):
     states, _, picker = output.__wrapped__(torch.float32)
     states[:], screened = 1, []
     monkeypatch.setattr(screening, "USELESS", 0.3)
-    monkeypatch.setattr(Sampler, "contenders", lambda _, low, *rest: screened.append(1) or np.arange(len(low)))
+    monkeypatch.setattr(
+        Sampler, "contenders", lambda _, low, *rest: screened.append(1) or np.arange(len(low))
+    )
     picks = {picker(chain([0], 0), Sampler(), [0])(0) for _ in range(30)}
     assert (len(picks), len(screened)) == (1, 3)
 
