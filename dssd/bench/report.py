@@ -105,6 +105,7 @@ def _notes(
         lines.append(f"Prompts left unfinished by a stop: {counts['unfinished']}.")
     if setup.get("lacks_llama_cpp"):
         lines.append("llama.cpp was left out. It needs llama-server on PATH, or --llama-server.")
+    lines.append("All figures are for one request at a time.")
     return [*lines, *filter(None, [setup["notice"]])]
 
 

@@ -90,7 +90,7 @@ def verdict(setup: Mapping[str, Any], found: Mapping[str, Any] | None, tasks: in
             else f"gone at {max(2, ends)}"
         )
         lines.append(
-            f"That is for one request at a time. If requests shared each pass, the gain would be "
+            f"If requests shared each pass, the gain would be "
             f"{fate} simultaneous requests, by an estimate from passes timed here."
         )
     return lines

@@ -28,6 +28,8 @@ class Tools:
     def parse(tools: Any, choice: Any, parallel: bool) -> "Tools | None":
         if not tools and choice in (None, "auto", "none"):
             return None
+        if not tools:
+            raise InputError(f"tool_choice is {quoted(choice)}, and there are no tools.")
         if not (isinstance(tools, list | tuple) and 0 < len(tools) <= MAX_TOOLS):
             raise InputError(
                 f"tools must be a list of 1 to {MAX_TOOLS} tools, not {quoted(tools)}."

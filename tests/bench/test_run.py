@@ -18,7 +18,8 @@ from dssd.text.prompt_file import Entry
 from tests.tiny import save_model
 
 RECYCLING = "examples.token_recycling:TokenRecycling"
-SETUP = {"threads": 2, "device": "cpu", "sampling": vars(Sampler()), "end_ids": []}
+SETUP = {"threads": 2, "device": "cpu", "sampling": Sampler().settings(), "end_ids": []}
+SETUP["peer_dtype"] = "bfloat16"
 
 
 def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
@@ -114,7 +115,12 @@ def test_one_lucky_timing_does_not_choose_a_peers_setting():
 
 def test_only_keeps_a_contenders_baseline_and_refuses_an_unknown_name():
     plan, setup = Plan("", peers=True, only=["*-lookup"]), {"drafters": ["copy"], "exit_layers": []}
-    setup |= {"weights": "BF16", "safetensors": True}
+    setup |= {
+        "weights": "BF16",
+        "safetensors": True,
+        "peer_dtype": "bfloat16",
+        "has_gguf_form": True,
+    }
     assert [each.name for each in choose_contenders(plan, setup, True)][2:] == [
         *("llama.cpp", "llama.cpp-lookup", "transformers", "transformers-lookup")
     ]

@@ -84,7 +84,7 @@ def test_what_is_forced_is_drafted_and_what_is_forbidden_takes_no_row(ending):
         ({"tools": [tool("a")]}, "no form for calling tools"),
         ({"tools": [tool("a")], "tool_choice": tool("b")}, "'b', which is none"),
         ({"tools": [{"name": "a"}]}, "Each of the tools"),
-        ({"tool_choice": "required"}, "tools must be"),
+        ({"tool_choice": "required"}, "there are no tools"),
         ({"logprobs": 21}, "logprobs must be"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

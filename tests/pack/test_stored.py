@@ -25,7 +25,7 @@ def test_saving_over_a_pack_replaces_only_its_own_files(copy):
     (copy / "head-mine.safetensors").touch()
     old = Pack.load(copy)
     replace(old, head=replace(old.head, frequent=old.head.frequent[:9])).save(copy)
-    assert len(Pack.load(copy).frequent) == 9
+    assert len(Pack.load(copy).head.frequent) == 9
     assert len(list(copy.iterdir())) == 4
 
 

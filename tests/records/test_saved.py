@@ -28,8 +28,10 @@ def test_a_format_1_run_opens_whole():
     old, new = json.loads(FORMAT_1.read_bytes()), json.loads(to_json(run))
     for round_ in (*new["run"]["rounds"], *new["run"]["ar"]["rounds"]):
         del round_["withheld"], round_["origins"]
+        del round_["logprobs"], round_["content"], round_["tool_calls"]
     for each in (new["run"], new["run"]["ar"]):
         del each["setup"]["weights"], each["setup"]["pack_from"], each["alone"]
+        del each["setup"]["chat"], each["setup"]["batch_seconds"]
     assert new == old
 
 

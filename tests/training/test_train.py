@@ -71,7 +71,7 @@ def test_resumed_training_gives_the_same_head_and_the_model_finds_it(folder, tmp
         25 / 30,
     )
     whole, _ = train(folder, out=tmp_path / "whole", **size)
-    assert torch.equal(resumed.head.to_final.weight, whole.head.to_final.weight)
+    assert torch.equal(resumed.head.weights.to_final.weight, whole.head.weights.to_final.weight)
     assert Engine.load(folder).drafters == ("copy", "head", "phrase")
     assert not list(home().glob("training/*"))
 
@@ -115,7 +115,7 @@ def test_a_kept_corpus_with_fewer_layers_is_trained_on_and_extended(folder, monk
         patch.setattr("dssd.training.stage.stored_layers", lambda depth: [1])
         before, _ = train(folder, tokens=3000, steps=1, keep_corpus=True)
     after, _ = train(folder, tokens=14_000, steps=4)
-    assert list(before.head.from_middle) == [1]
+    assert list(before.head.weights.from_middle) == [1]
     assert after.recipe["corpus_tokens"] > before.recipe["corpus_tokens"]
     assert Engine.load(folder).generate("the cat", max_new_tokens=9, compare=True).identical
 
