@@ -62,7 +62,10 @@ def test_integer_tiles_match_the_reference_with_the_same_bits_for_any_rows(
         decode(t, random_bytes(t, size, 512, last)) for t, size in zip(types, sizes, strict=True)
     ]
     weight = Stacked(tuple(parts)) if parts[1:] else parts[0]
-    linear, x = Linear(weight, torch.randn(len(weight)), gated=gated), exactly_roundable(rows, 512)
+    linear, x = (
+        Linear(weight, torch.randn(len(weight)), activation="silu" if gated else None, gated=gated),
+        exactly_roundable(rows, 512),
+    )
 
     def program(kernels):
         matrix, xs = kernels.matrix(linear), table_of(kernels, x)

@@ -49,7 +49,7 @@ def test_every_weight_comes_back_with_its_value(outputs, odd):
 def test_gates_keep_their_exceptions_and_a_row_its_bits():
     weight, x = (usual(2 * 75) / 14).bfloat16(), usual(29, seed=1)
     weight[[3, 40, 80, 149], [0, 5, 191, 7]] = torch.tensor([90.0, 0, -70, 60]).bfloat16()
-    together, compact = times(x, linear := Linear(weight, gated=True))
+    together, compact = times(x, linear := Linear(weight, activation="silu", gated=True))
     gate, up = (x @ weight.float().T).chunk(2, dim=1)
     assert compact
     np.testing.assert_allclose(together, gate * gate.sigmoid() * up, rtol=1e-4, atol=1e-4)

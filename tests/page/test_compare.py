@@ -40,7 +40,7 @@ def test_details_and_analysis_come_from_the_run(recorded):
 
     recorded.get_by_role("tab", name="Analysis").click()
     expect(recorded.locator(".findings")).to_contain_text("Copy from context paid")
-    expect(recorded.locator(".cost-chart circle")).to_have_count(
+    expect(recorded.locator("#dssd-Analysis .cost-chart circle")).to_have_count(
         len({len(r.tree) for r in RUN.rounds[1:]})
     )
 
