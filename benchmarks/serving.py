@@ -46,7 +46,7 @@ def main(file: str) -> None:
             ) as chunks:
                 yield from (chunk.choices[0].delta.content or "" for chunk in chunks)
 
-        shares, waits = [], []
+        shares, waits = list[float](), list[float]()
         for entry in choose_evenly(read_prompts(file), PROMPTS):
             for each in (in_python, over_http):  # so that both have the prompt cached
                 timed(each(entry.prompt, 2))

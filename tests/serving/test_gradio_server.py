@@ -15,8 +15,8 @@ from gradio_client.exceptions import AppError, ValidationError
 
 import app
 from dssd.serving import gradio_internals
+from dssd.serving.body_limits import MAX_VALUES, has_too_many_values
 from dssd.serving.engine_cache import EngineCache
-from dssd.serving.request_filter import MAX_VALUES, has_too_many_values
 from dssd.serving.worker import Worker
 
 SHORT = {"max_new_tokens": 3}
