@@ -9,7 +9,7 @@ from dssd.decoding.model_files import ModelFiles
 from dssd.decoding.options import Options, as_list
 from dssd.drafters.custom import checked_sources
 from dssd.drafters.head import fastest_exit
-from dssd.drafters.protocol import Drafter
+from dssd.drafters.protocol import SOURCES, Drafter
 from dssd.errors import InputError, quoted
 from dssd.records.parts import Inputs
 from dssd.sampling import Sampler
@@ -69,7 +69,7 @@ class RequestBuilder:
         grammar = self._compile(asked, tools)
         if grammar and (asked.drafters is None or "grammar" in as_list(asked.drafters)):
             drafters.append("grammar")
-        known = self._sources | {"grammar": ("grammar",)}
+        known = SOURCES | self._sources
         sources = (
             source
             for each in drafters
