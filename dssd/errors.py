@@ -11,7 +11,8 @@ LONGEST_MESSAGE = 600  # characters
 class InputError(ValueError):
     """Something that the caller can mend. The message names the cause, and is never long."""
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, option: str | None = None) -> None:
+        self.option = option  # whose value is wrong, if it is as simple as that
         if len(message) > LONGEST_MESSAGE:
             half = LONGEST_MESSAGE // 2
             message = f"{message[: half - 3]} … {message[-half:]}"
@@ -20,6 +21,10 @@ class InputError(ValueError):
 
 class GpuUnavailableError(InputError):
     """A shared host will not lend a GPU for this request now."""
+
+
+class ContextFullError(InputError):
+    """The prompt leaves the answer no room."""
 
 
 class QueueFullError(InputError):
@@ -50,4 +55,4 @@ def check_number(
     fits = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
     if not (fits and least <= cast(float, value) <= most and value != math.inf):
         wanted = describe_number(kind, least, most)
-        raise InputError(f"{name} must be {wanted}, not {quoted(value)}.")
+        raise InputError(f"{name} must be {wanted}, not {quoted(value)}.", name)

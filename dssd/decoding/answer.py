@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,27 +12,42 @@ from dssd.kernels.protocol import Floats
 from dssd.model.checkpoint import Checkpoint
 from dssd.records.generation import FinishReason
 from dssd.records.parts import Logprob, TokenLogprobs
+from dssd.text.token_labels import TokenLabels
 from dssd.text.tool_calls import call_reader
 from dssd.text.transcript import Part, Transcript
 
 LEAST_LOGPROB = -9999.0  # which the OpenAI API gives for a probability of 0
 
 
+def _note_logprobs(
+    found: list[TokenLogprobs], labels: TokenLabels, count: int, logits: Floats, token: int
+) -> None:
+    gaps, count = logits - logits.max(), min(count, len(logits))
+    total = float(np.log(np.exp(gaps).sum(dtype=np.float64)))
+    top = np.argpartition(-gaps, count - 1)[:count].tolist() if count else []
+    own, *best = (
+        Logprob(id_, labels.token(id_).text, max(float(gaps[id_]) - total, LEAST_LOGPROB))
+        for id_ in (token, *sorted(top, key=lambda id_: (-gaps[id_], id_)))
+    )
+    found.append(TokenLogprobs(own, tuple(best)))
+
+
 class Answer:
     def __init__(
         self, request: Request, checkpoint: Checkpoint, builder: RequestBuilder, context: int
     ) -> None:
-        self._request, self._label, prompt = request, builder.labels.token, request.prompt_ids
+        self._request, prompt = request, request.prompt_ids
         self.text = list(prompt)  # and then the answer
         self._wanted = len(prompt) + request.max_new_tokens
         self.end = min(self._wanted, context)
         self.reason: FinishReason | None = None
+        self._logprobs: list[TokenLogprobs] = []  # of the current round
+        note = partial(_note_logprobs, self._logprobs, builder.labels, request.logprobs or 0)
         self.sampler = replace(
             request.sampler,
             constraint=builder.grammars.constraint(request.grammar) if request.grammar else None,
-            report=None if request.logprobs is None else self._note_logprobs,
+            report=None if request.logprobs is None else note,
         )
-        self._logprobs: list[TokenLogprobs] = []  # of the current round
         tokenizer, before = checkpoint.tokenizer, prompt if request.continues else ()
         self._transcript = Transcript(
             tokenizer, checkpoint.end_ids, request.stops, before, request.ignore_eos
@@ -62,12 +78,3 @@ class Answer:
             }
         return kept, parts, more
 
-    def _note_logprobs(self, logits: Floats, token: int) -> None:
-        gaps, count = logits - logits.max(), min(self._request.logprobs or 0, len(logits))
-        total = float(np.log(np.exp(gaps).sum(dtype=np.float64)))
-        top = np.argpartition(-gaps, count - 1)[:count].tolist() if count else []
-        own, *best = (
-            Logprob(id_, self._label(id_).text, max(float(gaps[id_]) - total, LEAST_LOGPROB))
-            for id_ in (token, *sorted(top, key=lambda id_: (-gaps[id_], id_)))
-        )
-        self._logprobs.append(TokenLogprobs(own, tuple(best)))

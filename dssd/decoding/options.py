@@ -113,7 +113,7 @@ class Options(BaseModel):
             found = fault.get("ctx", {}).get("error") or quoted(given[name])
             if isinstance(found, InputError):
                 raise found from None
-            raise InputError(f"{name} must be {wanted}, not {found}.") from None
+            raise InputError(f"{name} must be {wanted}, not {found}.", name) from None
         check_unicode("stop string", "".join(options.stop))
         return options
 

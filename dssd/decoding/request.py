@@ -140,6 +140,8 @@ class RequestBuilder:
 
     def _encode(self, prompt: Any, asked: Options, tools: Tools | None) -> list[int]:
         arguments = dict(asked.chat_template_kwargs or {})
+        if is_ids(prompt) and (arguments or tools):
+            raise InputError("A prompt of ids has no template, so it takes no tools or arguments.")
         if tools and self._encoder.knows_tools(arguments | {"tools": tools.listed}):
             arguments["tools"] = tools.listed
         elif tools:

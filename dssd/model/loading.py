@@ -20,4 +20,4 @@ def load_model(
         return Model(checkpoint, kernels, progress, quantized)
     from dssd.model.transformers_model import TransformersModel  # which takes seconds to import
 
-    return TransformersModel(checkpoint, kernels.device, progress)
+    return TransformersModel(checkpoint, kernels, progress)

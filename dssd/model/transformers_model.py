@@ -14,7 +14,10 @@ import transformers
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from dssd.compiling import compiling
 from dssd.errors import InputError, first_line
+from dssd.kernels.cpu import CpuKernels
+from dssd.kernels.cpu.torch_linear import tune_linear_layers
 from dssd.kernels.layout import POSITION, SEQUENCE, TOKEN, Layout, branches, chain
 from dssd.kernels.protocol import Kernels
 from dssd.kernels.reference import ReferenceKernels, ReferenceOps, as_batch
@@ -70,10 +73,8 @@ class TransformersModel:
 
     output = None
 
-    def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, progress: Progress = silent
-    ) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, progress: Progress = silent) -> None:
+        self.checkpoint, device = checkpoint, kernels.device
         self.kernels: Kernels = TransformersKernels(device)
         config, self.attention = checkpoint.config, checkpoint.attention
         self.hidden: int = config.hidden_size
@@ -84,10 +85,13 @@ class TransformersModel:
         progress("Reading the weights", 0)
         self._dtype = WEIGHT_TYPES.get(checkpoint.weights.type, torch.float32)
         self._model = load_in_transformers(checkpoint, self._dtype).to(device)
+        if isinstance(kernels, CpuKernels):
+            tune_linear_layers(self._model, kernels)
         self._takes = inspect.signature(self._model.forward).parameters
         self._layer_types = set(getattr(config, "layer_types", None) or ())
         progress("Reading the weights", 1)
-        self._check_trees()
+        with compiling(progress):
+            self._check_trees()
 
     def cache(self, slots: int, sequences: int = 1) -> SlotCache:
         return SlotCache(sequences)
@@ -106,9 +110,8 @@ class TransformersModel:
         rows = torch.from_numpy(layout).to(places)
         inputs, at = places.new_zeros(2, *visible.shape[:2]), (rows[:, SEQUENCE], places)
         inputs[0][at], inputs[1][at] = rows[:, TOKEN], rows[:, POSITION]
-        inputs[1].clamp_(
-            max=self.checkpoint.context - 1
-        )  # which a draft model's last tree may pass
+        # A draft model's last tree may pass the context.
+        inputs[1].clamp_(max=self.checkpoint.context - 1)
         options = {"cache" if "cache" in self._takes else "past_key_values": cache}
         output = self._model(
             input_ids=inputs[0],

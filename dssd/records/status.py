@@ -27,6 +27,7 @@ class JobStatus:
     cancelled: bool
     error: str | None
     cause: type[Exception] | None  # of the error, unless the job was cancelled
+    option: str | None  # that the error is about
     ahead: int  # requests that will be answered before this one
     loading: tuple[str, float] | None  # what the server is busy with, and the fraction done
     setup: Setup | None  # of its model, once that is ready

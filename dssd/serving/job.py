@@ -48,6 +48,7 @@ class Job:
     generation: Generation | None = None
     error: str | None = None
     cause: type[Exception] | None = None  # of the error, unless the job was cancelled
+    option: str | None = None  # that the error is about
     cancelled: bool = False
     done: bool = False
 
@@ -61,7 +62,7 @@ class Job:
             self.wake()
 
     def fail(self, error: InputError) -> None:
-        self.error, self.cause = str(error), type(error)
+        self.error, self.cause, self.option = str(error), type(error), error.option
 
     def note(self, update: Update) -> None:
         if isinstance(update, Round):

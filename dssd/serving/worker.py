@@ -97,6 +97,7 @@ class Worker:
             job.cancelled,
             job.error,
             job.cause,
+            job.option,
             0 if over else self.ahead_of(job),
             self._loading,
             ready.setup if ready else None,

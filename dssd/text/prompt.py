@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from dssd.errors import InputError
+from dssd.errors import ContextFullError, InputError
 from dssd.text import template
 from dssd.text.messages import (
     MAX_CHARACTERS,
@@ -24,7 +24,7 @@ TEMPLATE_DATA = ("tools", "documents")  # the template's options that hold other
 
 def check_room(tokens: int, context: int) -> None:
     if tokens >= context:
-        raise InputError(
+        raise ContextFullError(
             f"The prompt has {tokens:,} tokens, and the context of {context:,} "
             "must hold both it and the answer."
         )

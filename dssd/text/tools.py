@@ -32,7 +32,7 @@ class Tools:
             raise InputError(f"tool_choice is {quoted(choice)}, and there are no tools.")
         if not (isinstance(tools, list | tuple) and 0 < len(tools) <= MAX_TOOLS):
             raise InputError(
-                f"tools must be a list of 1 to {MAX_TOOLS} tools, not {quoted(tools)}."
+                f"tools must be a list of 1 to {MAX_TOOLS} tools, not {quoted(tools)}.", "tools"
             )
         check_size("list of tools", tools, 5 * MAX_CHARACTERS)
         names = [_name(tool, "Each of the tools") for tool in tools]

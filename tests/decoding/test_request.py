@@ -78,3 +78,11 @@ def test_an_error_about_a_huge_option_is_short(engine, name, huge):
 def test_numpys_numbers_are_options_too(engine):
     options = {"max_new_tokens": np.int64(3), "temperature": np.float32(0.5), "seed": np.uint8(1)}
     assert len(engine.generate(PROMPT, **options).ids) == 3
+
+
+def test_a_prompt_of_ids_refuses_what_only_a_template_could_use(engine):
+    tool = {"type": "function", "function": {"name": "f"}}
+    required = {"tools": [tool], "tool_choice": "required"}
+    for options in ({"chat_template_kwargs": {"enable_thinking": False}}, required):
+        with pytest.raises(InputError, match="ids has no template"):
+            engine.stream([5, 6], **options)

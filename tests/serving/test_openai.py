@@ -141,7 +141,7 @@ def test_a_schema_and_a_required_tool_work_end_to_end(client):
     [
         ({"logit_bias": {"5": 1}}, 400, "logit_bias"),
         ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
-        ({"temperature": "hot", "stream": True}, 400, "temperature"),
+        ({"temperature": "hot", "stream": True}, 400, "'param': 'temperature'"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"n": 1.5}, 400, "n must"),
         ({"tools": [WEATHER]}, 400, "tool_choice"),

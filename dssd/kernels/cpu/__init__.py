@@ -35,6 +35,9 @@ class CpuKernels:
     def memory(self) -> Memory:
         return host_memory()
 
+    def threads_now(self) -> int:
+        return min(self.threads, self._free_cores.count())
+
     def matrix(self, linear: Linear) -> PackedMatrix:
         return PackedMatrix(linear, self._slabs)
 

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from dssd.errors import InputError, QueueFullError, quoted
+from dssd.errors import ContextFullError, InputError, QueueFullError, quoted
 from dssd.records.status import JobStatus
 from dssd.serving.body_limits import TOO_MANY, has_too_many_values
 from dssd.serving.job import JobRequest
@@ -37,10 +37,8 @@ def _failure(status: JobStatus) -> ApiError:
         return ApiError(message, 429, code="rate_limit_exceeded")
     if not (status.cause and issubclass(status.cause, InputError)):
         return ApiError(message, 500)
-    if "must hold both it and the answer" in message:
-        return ApiError(message, code="context_length_exceeded")
-    first = message.partition(" must be ")[0]
-    return ApiError(message, param=first if first.isidentifier() else None)
+    code = "context_length_exceeded" if status.cause is ContextFullError else None
+    return ApiError(message, param=status.option, code=code)
 
 
 async def _read_body(request: Request) -> Any:
