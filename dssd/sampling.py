@@ -30,6 +30,7 @@ NOT_FINITE = "The model's logits are not finite numbers, so its weights or setti
 
 LOWEST = np.finfo(np.float32).min
 MARGIN = 1e-3  # far more than float64 can lose in a score
+Floats = NDArray[np.float32]
 Keys = tuple[int, int]  # what the noise at one position is hashed with
 
 
@@ -39,11 +40,11 @@ def _keys(seed: int, position: int) -> Keys:
     return struct.unpack("<II", digest)
 
 
-@cached_jit()
+@cached_jit(inline="always")
 def _hash(keys: Keys, token: int) -> int:
     """Two rounds of MurmurHash3's finaliser."""
     for key in keys:
-        token ^= key
+        token = (token ^ key) & 0xFFFFFFFF  # which lets the compiler use lanes of 32 bits
         token = (token ^ (token >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
         token = (token ^ (token >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
         token ^= token >> 16
@@ -58,49 +59,76 @@ def noise(keys: Keys, token: int) -> float:
 @cached_jit(inline="always")
 def _may_reach(logit: float, score: float, temperature: float, keys: Keys, token: int) -> bool:
     """No noise is above 23, and one hash in 4,096 gives over 8.4. So few need the logarithms."""
-    if logit < (score - 23.0) * temperature:
-        return False
-    return logit >= (score - 8.4) * temperature or _hash(keys, token) >= 0xFFF00000
+    lucky = (logit >= (score - 23.0) * temperature) & (_hash(keys, token) >= 0xFFF00000)
+    return lucky | (logit >= (score - 8.4) * temperature)
 
 
 @cached_jit()
-def _noisiest(logits: NDArray[np.float32], floor: float, temperature: float, keys: Keys) -> int:
-    """The argmax of score and noise, among the logits from `floor` up."""
-    choice = int(logits.argmax())
-    peak, best = np.float64(logits[choice]), noise(keys, choice)
+def _within_reach(
+    logits: Floats, floor: float, peak: float, score: float, temperature: float, keys: Keys
+) -> NDArray[np.bool_]:
+    """Of the whole vocabulary, so it has no branch. Scores are counted from the logit `peak`."""
+    found = np.empty(len(logits), np.bool_)
     for token in range(len(logits)):
-        if logits[token] >= floor and _may_reach(
-            logits[token] - peak, best, temperature, keys, token
-        ):
+        logit = np.float64(logits[token])
+        found[token] = (logit >= floor) & _may_reach(logit - peak, score, temperature, keys, token)
+    return found
+
+
+@cached_jit()
+def _best_of(
+    logits: Floats, choice: int, others: NDArray[np.intp], temperature: float, keys: Keys
+) -> int:
+    peak, best = np.float64(logits[choice]), noise(keys, choice)
+    for token in others:
+        if _may_reach(logits[token] - peak, best, temperature, keys, token):
             score = (logits[token] - peak) / temperature + noise(keys, token)
             if score > best:
                 choice, best = token, score
     return choice
 
 
+def _noisiest(logits: Floats, floor: float, temperature: float, keys: Keys) -> int:
+    """The argmax of score and noise, among the logits from `floor` up."""
+    top = int(logits.argmax())
+    near = _within_reach(logits, floor, logits.item(top), noise(keys, top), temperature, keys)
+    return int(_best_of(logits, top, np.flatnonzero(near), temperature, keys))
+
+
 @cached_jit()
-def _noisy_contenders(
-    low: NDArray[np.float32],
-    high: NDArray[np.float32],
-    reach: float,
+def _reaching(
+    logits: Floats,
+    tokens: NDArray[np.intp],
+    peak: float,
+    score: float,
     temperature: float,
     keys: Keys,
-) -> list[int]:
+) -> NDArray[np.intp]:
+    reach = [(logits[at] - peak) / temperature + noise(keys, at) >= score for at in tokens]
+    return tokens[np.array(reach, np.bool_)]
+
+
+def _noisy_contenders(
+    low: Floats, high: Floats, reach: float, temperature: float, keys: Keys
+) -> NDArray[np.intp]:
     """Those that may be the peak, or beat the best of the tokens that min-p is sure to keep."""
-    peak, sure = np.float64(low[low.argmax()]), high[high.argmax()] - reach + MARGIN
-    leader, best = _noisiest(low, sure, temperature, keys), -np.inf
-    if low[leader] >= sure:
-        best = (low[leader] - peak) / temperature + noise(keys, leader) - MARGIN
-    found = []
-    for token in range(len(high)):
-        logit = high[token] - peak
-        if logit >= 0 or (
-            logit >= -reach - MARGIN
-            and _may_reach(logit, best, temperature, keys, token)
-            and logit / temperature + noise(keys, token) >= best
-        ):
-            found.append(token)
-    return found
+    peak, sure = float(low.max()), float(high.max()) - reach + MARGIN
+    leader, best = _noisiest(low, sure, temperature, keys), -math.inf
+    if low.item(leader) >= sure:
+        best = (low.item(leader) - peak) / temperature + noise(keys, leader) - MARGIN
+    near = _within_reach(high, peak - reach - MARGIN, peak, best, temperature, keys)
+    noisy = _reaching(high, np.flatnonzero(near), peak, best, temperature, keys)
+    return np.concatenate([noisy, np.flatnonzero(high >= peak)])
+
+
+@cached_jit()
+def masked(logits: Floats, allowed: NDArray[np.bool_]) -> Floats:
+    """As `np.where`, which takes ten times as long."""
+    kept = np.empty(len(logits), np.float32)
+    for token in range(len(logits)):
+        logit = logits[token]
+        kept[token] = logit if allowed[token] else np.float32(-np.inf)
+    return kept
 
 
 class Constraint(Protocol):
@@ -127,7 +155,7 @@ class Sampler:
     prompt_length: int = 0
     constraint: Constraint | None = field(default=None, compare=False)
     # It is shown the model's own logits, and the pick.
-    report: Callable[[NDArray[np.float32], int], None] | None = field(default=None, compare=False)
+    report: Callable[[Floats, int], None] | None = field(default=None, compare=False)
 
     def settings(self) -> dict[str, float]:
         """The usual ones, and the further penalties if they are on."""
@@ -135,7 +163,7 @@ class Sampler:
         further = filter(vars(self).get, ("frequency_penalty", "presence_penalty"))
         return {name: vars(self)[name] for name in (*usual, *further)}
 
-    def pick(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
+    def pick(self, logits: Floats, history: Sequence[int]) -> int:
         """The token that follows `history`. logits: [vocabulary], left unchanged."""
         scores = self._penalised(logits, history)
         token = int(scores.argmax())  # or the first NaN
@@ -143,7 +171,7 @@ class Sampler:
             raise InputError(NOT_FINITE)
         if self.temperature:
             keys = self.keys(len(history))
-            token = int(_noisiest(scores, self._floor(scores), float(self.temperature), keys))
+            token = _noisiest(scores, self._floor(scores), float(self.temperature), keys)
         if self.report:
             self.report(logits, token)
         return token
@@ -160,9 +188,7 @@ class Sampler:
             self.frequency_penalty or self.presence_penalty or self.constraint or self.report
         )
 
-    def contenders(
-        self, low: NDArray[np.float32], high: NDArray[np.float32], history: Sequence[int]
-    ) -> NDArray[np.intp]:
+    def contenders(self, low: Floats, high: Floats, history: Sequence[int]) -> NDArray[np.intp]:
         """Given bounds on each logit, the tokens that `pick` needs. It gives the same with -inf
         for any others. Penalties and masks keep numbers in order, so bounds stay bounds."""
         low, high = self._penalised(low, history), self._penalised(high, history)
@@ -171,7 +197,7 @@ class Sampler:
         if count := min(self.top_k, len(low)):
             return np.flatnonzero(high >= max(np.partition(low, -count)[-count], LOWEST))
         keys = self.keys(len(history))
-        return np.array(_noisy_contenders(low, high, self.reach, float(self.temperature), keys))
+        return _noisy_contenders(low, high, self.reach, float(self.temperature), keys)
 
     def keys(self, position: int) -> Keys:
         return _keys(self.seed, position)
@@ -181,9 +207,7 @@ class Sampler:
         """How far below the best logit min-p keeps a token."""
         return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
 
-    def _penalised(
-        self, logits: NDArray[np.float32], history: Sequence[int]
-    ) -> NDArray[np.float32]:
+    def _penalised(self, logits: Floats, history: Sequence[int]) -> Floats:
         if (penalty := self.repetition_penalty) != 1:
             logits, seen = logits.copy(), np.fromiter(history, np.intp, len(history))
             old = logits[seen]
@@ -194,10 +218,10 @@ class Sampler:
             logits[seen] -= self.frequency_penalty * counts + self.presence_penalty
         if self.constraint:
             allowed = self.constraint.allowed(history[self.prompt_length :])
-            logits = np.where(allowed, logits, np.float32(-np.inf))
+            logits = masked(logits, allowed)
         return logits
 
-    def _floor(self, logits: NDArray[np.float32]) -> float:
+    def _floor(self, logits: Floats) -> float:
         """The lowest logit that top-k, top-p and min-p keep."""
         floor = -math.inf
         if 0 < self.top_k < len(logits):

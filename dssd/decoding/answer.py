@@ -77,4 +77,3 @@ class Answer:
                 "tool_calls": tuple(calls[: None if tools.parallel else 1]),
             }
         return kept, parts, more
-

@@ -11,7 +11,7 @@ from dssd.drafters.protocol import Draft
 from dssd.drafters.tree import Node
 from dssd.kernels.layout import Layout, branches
 from dssd.kernels.protocol import Floats
-from dssd.sampling import Keys, Sampler, noise
+from dssd.sampling import Keys, Sampler, masked, noise
 
 CANDIDATES, SCORED = 4, 32  # tokens that are proposed, and that the scorer is told of
 REACH = 7.0  # a token whose logit is further behind the best counts as having no probability
@@ -116,7 +116,7 @@ class NeuralDrafter:
         for row, node in zip(logits, nodes, strict=True):
             if constraint := self._sampler.constraint:
                 allowed = constraint.allowed([*self._answer, *node.path])[self.network.tokens]
-                row = np.where(allowed, row, np.float32(-np.inf))
+                row = masked(row, allowed)
             keys = self._sampler.keys(self._length + len(node.path)) if temperature else (0, 0)
             tokens, probabilities = _likeliest(
                 row, self.network.tokens, self.network.coverage, temperature, keys

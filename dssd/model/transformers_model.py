@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from dssd.compiling import compiling
 from dssd.errors import InputError, first_line
 from dssd.kernels.cpu import CpuKernels
-from dssd.kernels.cpu.torch_linear import tune_linear_layers
+from dssd.kernels.cpu.torch_linear import tune_linear_layers, widen_activations
 from dssd.kernels.layout import POSITION, SEQUENCE, TOKEN, Layout, branches, chain
 from dssd.kernels.protocol import Kernels
 from dssd.kernels.reference import ReferenceKernels, ReferenceOps, as_batch
@@ -73,7 +73,9 @@ class TransformersModel:
 
     output = None
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, progress: Progress = silent) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, progress: Progress = silent
+    ) -> None:
         self.checkpoint, device = checkpoint, kernels.device
         self.kernels: Kernels = TransformersKernels(device)
         config, self.attention = checkpoint.config, checkpoint.attention
@@ -87,6 +89,7 @@ class TransformersModel:
         self._model = load_in_transformers(checkpoint, self._dtype).to(device)
         if isinstance(kernels, CpuKernels):
             tune_linear_layers(self._model, kernels)
+            self._dtype = torch.float32 if widen_activations(self._model) else self._dtype
         self._takes = inspect.signature(self._model.forward).parameters
         self._layer_types = set(getattr(config, "layer_types", None) or ())
         progress("Reading the weights", 1)

@@ -1,7 +1,12 @@
+import numpy as np
 import pytest
 import torch
 
 from dssd import Engine, InputError
+from dssd.kernels.cpu import CpuKernels
+from dssd.kernels.cpu.torch_linear import TunedLinear
+from dssd.kernels.layout import chain
+from dssd.model.runner import Runner
 from dssd.pack.stored import Pack
 from dssd.training.train import train
 from tests.tiny import FAMILIES, PROMPT, Scripted, Watcher, in_transformers, save_model
@@ -73,3 +78,23 @@ def test_what_cannot_verify_a_tree_is_refused_by_name(tmp_path, settings, cause)
 
 def test_longrope_caps_the_context_here_too(load, tmp_path):
     assert load(save_model(tmp_path, **FAMILIES["phi3"]), kernels="transformers").max_context == 512
+
+
+@pytest.mark.parametrize(("family", "agrees"), [("olmo2", 1e-4), ("mixtral", 0.1)])
+def test_bfloat16_weights_get_float32_sums_unless_experts_hold_them(load, tmp_path, family, agrees):
+    original = in_transformers(
+        save_model(tmp_path, family=family, hidden_size=96, intermediate_size=80)
+    )
+    original.bfloat16().save_pretrained(tmp_path)
+    ids = list(range(5, 25))
+    logits = Runner(load(tmp_path).model, 32).verify(chain(ids, 0))
+    exact = in_transformers(tmp_path)(torch.tensor([ids])).logits[0].detach().numpy()
+    assert np.median(abs(logits - exact)) < agrees * exact.std()
+
+
+@pytest.mark.parametrize("shape", [(0, 37), (37,), (2, 5, 37)])
+def test_a_tuned_layer_equals_pytorchs_at_any_shape_and_keeps_no_second_copy(shape):
+    layer = torch.nn.Linear(37, 70).requires_grad_(False)
+    tuned, x = TunedLinear(layer, CpuKernels()), torch.randn(*shape, 2)[..., 0]
+    torch.testing.assert_close(tuned(x), layer(x))
+    assert tuned.weight.untyped_storage().nbytes() == 4

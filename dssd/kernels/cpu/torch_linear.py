@@ -1,16 +1,30 @@
 """The tuned matrix product, as a module that takes the place of PyTorch's in another's model."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dssd.kernels.cpu import CpuKernels
 from dssd.kernels.cpu.launch import launch
 from dssd.kernels.cpu.step import LINEAR, STEP
-from dssd.kernels.cpu.storage import PackedMatrix
+from dssd.kernels.cpu.storage import PackedMatrix, aligned_zeros
 from dssd.kernels.cpu.tile import STRIP
-from dssd.kernels.layout import COLUMNS
-from dssd.kernels.protocol import Linear
+from dssd.kernels.layout import COLUMNS, Layout
+from dssd.kernels.protocol import Floats, Linear
+
+FEW = 0.02  # of a model's weights
+
+
+@lru_cache(maxsize=8)
+def _room(rows: int, threads: int) -> tuple[Layout, NDArray[np.int64], Floats]:
+    """A layout of so many rows, and each thread's address in the scratch space, which is last.
+    Launches take turns, so all layers share it."""
+    scratch = aligned_zeros((threads, rows * STRIP))
+    addresses = np.array([own.ctypes.data for own in scratch], np.int64)
+    return np.zeros((rows, COLUMNS), np.int32), addresses, scratch
 
 
 class TunedLinear(nn.Module):
@@ -24,20 +38,17 @@ class TunedLinear(nn.Module):
         self._matrix: PackedMatrix | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        matrix = self._matrix or self._pack()
+        matrix = self._matrix or self._pack(x.dtype)
         if x.shape[-1] != matrix.inputs:
             raise ValueError(f"a {matrix.outputs} x {matrix.inputs} matrix does not fit its input")
-        given, rows = x.float().contiguous(), x.numel() // matrix.inputs
-        out = given.new_empty(*x.shape[:-1], STRIP * len(matrix.strips))
-        scratch = given.new_empty(self._kernels.threads_now(), rows * STRIP)
-        self._steps["x"], self._steps["out"] = given.data_ptr(), out.data_ptr()
-        addresses = scratch.data_ptr() + 4 * rows * STRIP * np.arange(len(scratch))
-        launch(self._steps, np.zeros((rows, COLUMNS), np.int32), addresses)
-        if matrix.outputs % STRIP:
-            out = out[..., : matrix.outputs].contiguous()
-        return out.to(x.dtype)
+        given, rows = np.ascontiguousarray(x.float().numpy()), x.numel() // matrix.inputs
+        out = np.empty((*given.shape[:-1], STRIP * len(matrix.strips)), np.float32)
+        self._steps["x"], self._steps["out"] = given.ctypes.data, out.ctypes.data
+        room = _room(rows, self._kernels.threads_now())  # which must outlast the launch
+        launch(self._steps, *room[:2])
+        return torch.from_numpy(np.ascontiguousarray(out[..., : matrix.outputs])).to(x.dtype)
 
-    def _pack(self) -> PackedMatrix:
+    def _pack(self, dtype: torch.dtype) -> PackedMatrix:
         self._matrix = matrix = self._kernels.matrix(Linear(self.weight.data, self.bias))
         fields = {
             "op": LINEAR,
@@ -51,7 +62,7 @@ class TunedLinear(nn.Module):
         for name, value in fields.items():
             self._steps[name] = value
         # Models ask for its shape and type. One that also used its values would get no answer.
-        gone = self.weight.new_full((), torch.nan).expand_as(self.weight)
+        gone = torch.tensor(torch.nan, dtype=dtype).expand_as(self.weight)
         self.weight = nn.Parameter(gone, requires_grad=False)
         return matrix
 
@@ -61,3 +72,18 @@ def tune_linear_layers(model: nn.Module, kernels: CpuKernels) -> None:
     for name, module in list(model.named_modules()):
         if type(module) is nn.Linear and min(module.weight.shape) >= STRIP:
             model.set_submodule(name, TunedLinear(module, kernels))
+
+
+def widen_activations(model: nn.Module) -> bool:
+    """Make them float32, which is faster on a CPU and rounds less, while the large weights keep
+    their type. Returns False where PyTorch still multiplies many of those, as it does experts'."""
+    rest = [each for each in model.modules() if not isinstance(each, TunedLinear | nn.Embedding)]
+    tensors = [t for each in rest for t in (*each.parameters(False), *each.buffers(False))]
+    if sum(map(torch.numel, tensors)) > FEW * sum(map(torch.numel, model.parameters())):
+        return False
+    for tensor in filter(torch.is_floating_point, tensors):
+        tensor.data = tensor.data.float()
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.register_forward_hook(lambda _, __, rows: rows.float())
+    return True
