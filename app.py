@@ -14,7 +14,7 @@ import static
 from dssd.errors import InputError
 from dssd.records.generation import Generation
 from dssd.serving import api, server
-from dssd.serving.gradio_internals import Housekeeping, exact_number, import_script
+from dssd.serving.gradio_internals import Housekeeping, exact_number, import_script, send_first
 from dssd.serving.job import JobRequest
 from dssd.serving.watch import watch
 from dssd.serving.worker import MAX_NEW_TOKENS, Worker, short_name
@@ -26,7 +26,7 @@ from render import calls
 from render.feed import ModelFeed, RunFeed
 from render.markup import fill
 from render.sources import DRAFTERS, raced
-from render.views import opening_html
+from render.views import first_screen_html
 
 EXIT_LAYERS = ("auto", "0", "2", "4", "8")
 STATIC = Path(static.__file__).parent
@@ -155,10 +155,9 @@ def _conversation(history: Any, system: str, text: str) -> Prompt:
     return [*earlier, {"role": "user", "content": text}] if earlier and text.strip() else text
 
 
-def _view(html: str, connect: str | None = None, on_load: str = "", **options: Any) -> gr.HTML:
+def _view(html: str, connect: str | None = None, **options: Any) -> gr.HTML:
     """A constant template. What changes arrives as a feed, and is never evaluated."""
-    then = FOLLOW_FEED.format(connect=connect) if connect else on_load
-    script = IMPORT_PAGE + then if then else None
+    script = IMPORT_PAGE + FOLLOW_FEED.format(connect=connect) if connect else None
     return gr.HTML(html_template=html, js_on_load=script, apply_default_css=False, **options)
 
 
@@ -259,7 +258,6 @@ def _keep_in_browser(page: gr.Blocks, fields: list[Any]) -> None:
 def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[str]) -> gr.Blocks:
     examples = static.examples()
     with gr.Blocks(title="DSSD: speculative decoding", analytics_enabled=False) as page:
-        _view("${value}", value=opening_html(), on_load=".then((page) => page.opening(element))")
         with gr.Row():
             with gr.Column(scale=1, min_width=320):
                 prompt = gr.Textbox(
@@ -346,10 +344,8 @@ def launch(
 ) -> gr.Blocks:
     page = build(worker, housekeeping := Housekeeping(), custom_drafters)
     scripts = [STATIC / name for name in static.names(".js")]
-    styles = f"<style>{static.styles()}</style>"  # as `css`, Gradio would drop container queries
-    server.launch(
-        page, housekeeping, scripts, port, theme=_theme(), head=styles, footer_links=["api"]
-    )
+    send_first(first_screen_html())
+    server.launch(page, housekeeping, scripts, port, theme=_theme(), footer_links=["api"])
     return page
 
 

@@ -13,6 +13,12 @@ from tests.browser import ask, chromium, demo
 
 MODEL, REPEATS, NEW_TOKENS = defaults.models()[0], 3, 128
 COMMAND = [sys.executable, "-m", "dssd", "generate"]
+WATCH_RACE = """(function look() {
+    if (document.querySelector(".opening .scrub")?.value > 0
+        && document.querySelector(".opening .play").textContent === "Pause")
+        window.moved = performance.now();
+    else requestAnimationFrame(look);
+})()"""
 
 
 def open_page(browser: Browser, address: str) -> Page:
@@ -38,6 +44,17 @@ def launch_page(browser: Browser) -> float:
         return time.perf_counter() - start
 
 
+def first_movement(browser: Browser) -> tuple[float, float]:
+    """Seconds from asking for the page until its load event, and until its race plays. The server
+    has just started, and is loading the model."""
+    with demo(MODEL) as address, browser.new_page() as page:
+        page.add_init_script(WATCH_RACE)
+        page.goto(address)
+        moved = page.wait_for_function("window.moved", polling=200).json_value()
+        loaded = page.evaluate("performance.getEntriesByType('navigation')[0].loadEventEnd")
+        return loaded / 1000, moved / 1000
+
+
 def memory() -> float:
     """Of the command line, from its launch to the end of a comparison on a long prompt."""
     prompt = " ".join(f"{number:03}" for number in range(250))  # 1,000 tokens
@@ -58,6 +75,8 @@ def main() -> None:
     with chromium() as browser:
         seconds = statistics.median(launch_page(browser) for _ in range(REPEATS))
         print(f"First token, page: {seconds:.1f} s", flush=True)
+        times = zip(*(first_movement(browser) for _ in range(REPEATS)), strict=True)
+        print("Load event: {:.1f} s. Race moving: {:.1f} s".format(*map(statistics.median, times)))
 
 
 if __name__ == "__main__":

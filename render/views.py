@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
@@ -94,17 +95,29 @@ def opening_html() -> str:
     return fill("opening", "opening", run, json.dumps(replace(run, alone=()).timelines), typical)
 
 
+def first_screen_html() -> str:
+    """The opening with its scripts, and the whole page's styles."""
+    return fill("opening", "first_screen", opening_html(), _whole("opening.js"), static.styles())
+
+
 def site_html() -> str:
     """The page without its form, as one file: the first screen, and a viewer of the recordings."""
     views = {name: recorded_view(number) for number, name in enumerate(static.examples())}
     return fill("files", "site", opening_html(), views, _modules(), static.styles())
 
 
+def _address(source: str) -> str:
+    return f"data:text/javascript;base64,{base64.b64encode(source.encode()).decode()}"
+
+
 def _modules() -> dict[str, str]:
-    modules = {}
-    for name in static.names(".js"):  # a data address has no neighbours, so they get plain names
-        source = static.read(name).replace('from "./', 'from "dssd/')
-        modules[f"dssd/{name}"] = (
-            f"data:text/javascript;base64,{base64.b64encode(source.encode()).decode()}"
-        )
-    return modules
+    """An import map. A data address has no neighbours, so they get plain names."""
+    return {
+        f"dssd/{name}": _address(static.read(name).replace('from "./', 'from "dssd/'))
+        for name in static.names(".js")
+    }
+
+
+def _whole(name: str) -> str:
+    """A module with its imports inside it, for a page where an import map would come too late."""
+    return _address(re.sub(r'(?<=from ")\./([^"]+)', lambda m: _whole(m[1]), static.read(name)))

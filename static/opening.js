@@ -11,6 +11,10 @@ export function playOpening(root) {
   const again = () => left-- > 0 && replay.play(() => setTimeout(again, REST));
   root.querySelector(".controls").addEventListener("click", () => (left = 0));
   root.querySelector(".scrub").addEventListener("input", () => (left = 0));
+  root.querySelector(".to-tour").addEventListener("click", (event) => {
+    event.preventDefault(); // under Gradio's <base>, an address with a query would load again
+    location.hash = "tour";
+  });
   // It would take processor time from the run being measured.
   document.addEventListener("dssd-request", () => {
     left = 0;

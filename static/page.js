@@ -2,11 +2,8 @@
 
 import { follow } from "./feed.js";
 import { Live } from "./live.js";
-import { playOpening } from "./opening.js";
 import { readForm, writeForm } from "./storage.js";
 import { Viewer } from "./viewer.js";
-
-export const opening = (element) => playOpening(element.querySelector(".opening"));
 
 export function modelLine(element) {
   return follow({

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 import gradio as gr
+import jinja2
 import meteorjson
 from gradio import processing_utils, routes
 from gradio.state_holder import SessionState, StateHolder
@@ -112,6 +113,17 @@ def exact_number(number: int | None, request: gr.Request | None) -> Any:
     if number is None or number < 2**64 or not (request and "/queue/" in request.url.path):
         return number
     return meteorjson.Fragment(str(number))
+
+
+def send_first(html: str) -> None:
+    """Put this above Gradio's element, in the document that the server sends."""
+    templates, start = routes.templates.env, "<gradio-app"
+    own = jinja2.FileSystemLoader(routes.STATIC_TEMPLATE_LIB)
+
+    def load(name: str) -> str:
+        return own.get_source(templates, name)[0].replace(start, "{{ first | safe }}" + start, 1)
+
+    templates.loader, templates.globals["first"] = jinja2.FunctionLoader(load), html
 
 
 def import_script(path: Path) -> str:

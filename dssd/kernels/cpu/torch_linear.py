@@ -15,6 +15,7 @@ from dssd.kernels.cpu.tile import STRIP
 from dssd.kernels.layout import COLUMNS, Layout
 from dssd.kernels.protocol import Floats, Linear
 
+NARROWEST = 32  # a smaller matrix, such as a router, gains nothing
 FEW = 0.02  # of a model's weights
 
 
@@ -68,9 +69,9 @@ class TunedLinear(nn.Module):
 
 
 def tune_linear_layers(model: nn.Module, kernels: CpuKernels) -> None:
-    """Those that fill a strip. A subclass may compute something else, so it stays."""
+    """A subclass may compute something else, so it stays."""
     for name, module in list(model.named_modules()):
-        if type(module) is nn.Linear and min(module.weight.shape) >= STRIP:
+        if type(module) is nn.Linear and min(module.weight.shape) >= NARROWEST:
             model.set_submodule(name, TunedLinear(module, kernels))
 
 
