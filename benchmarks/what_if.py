@@ -1,17 +1,17 @@
 """python -m benchmarks.what_if PROMPTS holds the page's estimate to runs with forced tree sizes."""
 
-import math
 import sys
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
-from dssd import Engine
+from dssd import Engine, Generation
 from dssd.bench.run import choose_evenly
 from dssd.planning.costs import CostTracker, PassCosts
 from dssd.records.estimate import Estimate
 from dssd.serving import defaults
 from dssd.text.prompt_file import read_prompts
 
-SIZES, PROMPTS = (2, 4, 8, 16), 6
+SIZES, PROMPTS, TOKENS = (2, 4, 8, 16), 6, 96
 
 
 class Forced(CostTracker):
@@ -24,26 +24,37 @@ class Forced(CostTracker):
         return self._measured
 
 
+def forced(engine: Engine, prompt: Any, rows: int) -> Generation:
+    usual = engine.costs
+    engine.costs = Forced(usual.by_rows(0)[0], rows)
+    run = engine.generate(prompt, max_new_tokens=TOKENS, compare=True)
+    engine.costs = usual
+    return run
+
+
 def main(file: str) -> None:
     engine = Engine.load(defaults.models()[0])
     engine.measure_batches()
-    usual, errors = engine.costs, []
-    print("Estimated, then measured with its mean rows, at", *SIZES, "rows")
+    errors: dict[str, list[float]] = {"As shown": [], "With the forced run's cost of a pass": []}
+    print("Estimated, with the forced run's cost, measured, and its mean rows, at", *SIZES, "rows")
     for entry in choose_evenly(read_prompts(file), PROMPTS):
-        answer = partial(engine.generate, entry.prompt, max_new_tokens=96)
-        engine.costs, cells = usual, []
-        if not (estimate := Estimate.of_run(answer())):
-            continue
-        for rows in SIZES:
-            engine.costs = Forced(usual.by_rows(0)[0], rows)
-            run = answer(compare=True)
-            wanted, found = estimate.speedups()[rows - 1], run.speedup or math.nan
-            mean = 1 + sum(run.stats["drafted"].values()) / run.stats["passes"]
-            errors.append(abs(wanted / found - 1))
-            cells.append(f"{wanted:.2f} {found:.2f} ({mean:.1f})")
+        estimate, cells = Estimate.of_run(engine.generate(entry.prompt, max_new_tokens=TOKENS)), []
+        for rows in SIZES if estimate else ():
+            run = forced(engine, entry.prompt, rows)
+            assert estimate and run.ar and run.speedup
+            own, plain = (
+                each.stats["verify_seconds"] / each.stats["passes"] for each in (run, run.ar)
+            )
+            mean = round(1 + sum(run.stats["drafted"].values()) / run.stats["passes"])
+            knowing = replace(estimate, pass_costs=(1.0, *[own / plain] * mean))
+            wanted = [each.speedups()[mean - 1] for each in (estimate, knowing)]
+            for found, speedup in zip(errors.values(), wanted, strict=True):
+                found.append(abs(speedup / run.speedup - 1))
+            cells.append("{:.2f} {:.2f} {:.2f} ({})".format(*wanted, run.speedup, mean))
         print(f"{entry.task:<16}", *cells, sep="   ", flush=True)
-    within = sum(error <= 0.15 for error in errors)
-    print(f"{within} of {len(errors)} within 15%. Mean {sum(errors) / len(errors):.0%}.")
+    for name, found in errors.items():
+        within = sum(error <= 0.15 for error in found)
+        print(f"{name}: {within} of {len(found)} within 15%. Mean {sum(found) / len(found):.0%}.")
 
 
 if __name__ == "__main__":
