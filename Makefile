@@ -2,12 +2,16 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint recordings pictures gpu-check python-version
+.PHONY: demo test test-all test-oldest lint recordings pictures gpu-check python-version
 
 demo: .venv/.demo
 	$(BIN)/dssd demo
 
 test: .venv/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+# Before a release, and after a change to the kernels, the packaging or the docs' examples.
+test-all: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # What GPU hosts have: Python 3.12 and torch 2.11, with the source run from this checkout.

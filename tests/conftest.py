@@ -12,6 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if (mark := item.get_closest_marker("slow_except")) and set(mark.args).isdisjoint(
+        item.callspec.id.split("-")
+    ):
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     os.environ["DSSD_HOME"] = str(tmp_path_factory.mktemp("home"))

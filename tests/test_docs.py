@@ -36,6 +36,7 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
     assert " True\n" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_api_example_runs(capsys):
     (code,) = blocks(ROOT / "docs/api.md", "python")
     with demo(REAL_MODEL) as address:
@@ -47,6 +48,7 @@ def test_the_api_example_runs(capsys):
 @pytest.mark.parametrize(
     ("page", "said"), [("commands", "identical"), ("models", "this green slime")]
 )
+@pytest.mark.slow
 def test_the_shell_examples_that_need_nothing_of_the_readers_run(page, said, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -63,6 +63,7 @@ def test_each_offered_model_ships_with_a_whole_pack_and_all_fit_in_36_mb():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of the peak")
+@pytest.mark.slow
 def test_the_memory_estimate_is_within_15_percent_of_the_peak(real):
     code = f"""
 import psutil, dssd.engine

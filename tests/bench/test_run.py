@@ -73,6 +73,7 @@ def test_the_command_ablates_and_leaves_out_what_the_pack_trained_on(
     assert "Taking turns: 100%" in err
 
 
+@pytest.mark.slow
 def test_a_stopped_benchmark_reports_its_finished_prompts(folder, tmp_path):
     def progress(stage, fraction):
         if stage == "Taking turns" and fraction > 0.5:
@@ -86,12 +87,14 @@ def test_a_stopped_benchmark_reports_its_finished_prompts(folder, tmp_path):
     assert found["contenders"]["dssd"]["overall"]["speedup"] is None
 
 
+@pytest.mark.slow
 def test_a_system_prompt_goes_before_each_prompt(folder, tmp_path, capsys):
     (tmp_path / "p.txt").write_text("one")
     assert main(["bench", str(tmp_path / "p.txt"), "-m", str(folder), "--system", "x!" * 400]) == 2
     assert "The prompt has 8" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_prompt_that_is_too_long_is_named_by_its_line(folder, tmp_path):
     (tmp_path / "p.txt").write_text("one\n" + "x!" * 400)
     with pytest.raises(InputError, match=r"p\.txt, line 2: The prompt has"):

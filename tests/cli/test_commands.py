@@ -85,6 +85,7 @@ def dssd(*arguments, **options):
     return subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False, **options)
 
 
+@pytest.mark.slow
 def test_files_are_written_after_the_reader_has_left(folder, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
@@ -102,6 +103,7 @@ def test_a_full_disk_is_one_line_and_the_run_is_still_saved(folder, tmp_path):
     assert open_run(tmp_path / "run.json").ids
 
 
+@pytest.mark.slow
 def test_a_limit_on_file_sizes_is_found_before_training(folder, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
@@ -113,6 +115,7 @@ def test_a_limit_on_file_sizes_is_found_before_training(folder, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = dssd("demo", "--port", port := taken.getsockname()[1])

@@ -142,6 +142,7 @@ def test_make_refuses_an_older_python_before_it_makes_anything(tmp_path):
     assert "DSSD needs Python 3.14 or newer" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout_where_nothing_can_be_written(space, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     main(["deploy", "some/space", "--dry-run", str(source)])

@@ -125,6 +125,7 @@ print(target.emit_assembly(llvm.parse_assembly(str(module))))
         ("neoverse-n1", "+neon,+dotprod", r"sdot"),
     ],
 )
+@pytest.mark.slow
 def test_each_processors_dot_product_compiles_to_its_instruction(processor, features, instruction):
     machine = "aarch64" if "neon" in features else "x86_64"
     command = [sys.executable, "-c", BUILD, machine, f"{machine}-linux-gnu", processor, features]

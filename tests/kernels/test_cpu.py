@@ -110,6 +110,7 @@ def test_threads_follow_the_quota(monkeypatch):
     ],
     ids=["avx512 tiles and the code around vnni", "generic processor"],
 )
+@pytest.mark.slow
 def test_other_processors_shapes_pass_the_same_checks(processor, tests):
     files = [__file__.replace("test_cpu", f"test_{name}") for name in tests.split()]
     command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "_the_reference or compact"]

@@ -186,6 +186,7 @@ def test_a_fine_tune_with_a_new_token_takes_its_bases_pack_and_draft_model(
         assert run.stats["drafted"][drafter]
 
 
+@pytest.mark.slow
 def test_the_files_that_a_space_preloads_are_enough_offline(tmp_path):
     readme = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
     files = re.search(f"- {REAL_MODEL} (config.*)", readme)[1].split(",")

@@ -76,6 +76,7 @@ def test_a_converted_file_has_the_ids_and_logits_of_its_source(load, tmp_path, m
     np.testing.assert_allclose(logits(engine, ids), expected, atol=3e-4)
 
 
+@pytest.mark.slow
 def test_the_real_model_keeps_its_ids_and_borrows_its_pack_when_rounded(load, tmp_path, caplog):
     write_gguf(source := Checkpoint(REAL_MODEL), tmp_path / "m.gguf", "Q8_0", pre="smollm")
     engine = load(tmp_path / "m.gguf")

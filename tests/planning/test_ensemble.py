@@ -38,6 +38,7 @@ def tau(engine, prompts, *more):
     return sum(len(run.ids) - 1 for run in runs) / sum(run.stats["passes"] for run in runs)
 
 
+@pytest.mark.slow
 def test_a_sure_and_wrong_drafter_costs_under_three_percent_of_tau(real):
     assert tau(real, PROMPTS, WrongDrafter()) > 0.97 * tau(real, PROMPTS)
 

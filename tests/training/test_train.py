@@ -57,6 +57,7 @@ def test_finished_shards_survive_a_stop_and_hold_the_models_states(folder):
     torch.testing.assert_close(text.exits[1].float(), expected, atol=5e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_resumed_training_gives_the_same_head_and_the_model_finds_it(folder, tmp_path):
     size = {"tokens": 3000, "steps": 30, "device": "cpu"}
     late = interrupt(lambda stage, done: stage == "Training the head" and done > 0.9)
@@ -139,6 +140,7 @@ def test_a_second_run_for_one_model_is_refused_and_the_first_is_unharmed(folder,
     assert len(refusals) == 1
 
 
+@pytest.mark.slow
 def test_a_time_budget_ends_both_stages(folder, monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
@@ -164,6 +166,7 @@ def test_a_users_prompts_mark_their_pack_and_reach_no_other(folder, tmp_path):
     assert not other.user_prompts
 
 
+@pytest.mark.slow
 def test_a_head_starts_from_another_models(folder, pack, tmp_path):
     # With no record of its corpus, the same texts are written and held out again.
     replace(Pack.load(pack), recipe={}).save(user_folder(Checkpoint(folder)))

@@ -21,6 +21,7 @@ KERNELS = {
 
 @pytest.mark.triton
 @pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.slow_except("90")
 def test_every_kernel_builds_within_shared_memory_and_rounds_no_product(architecture):
     command = [sys.executable, "-m", "tests.kernels.cuda.build", str(architecture)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True)

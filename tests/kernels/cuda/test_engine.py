@@ -52,6 +52,7 @@ def engine(kernels, small):
     ],
     ids=["greedy", "sampled"],
 )
+@pytest.mark.slow
 def test_all_drafters_give_the_ids_of_plain_decoding_and_of_the_cpu(engine, small, options):
     run = engine.generate(PROMPT, max_new_tokens=TOKENS, compare=True, **options)
     assert run.identical
@@ -63,6 +64,7 @@ def test_all_drafters_give_the_ids_of_plain_decoding_and_of_the_cpu(engine, smal
 @pytest.mark.parametrize(
     "family", FAMILIES if GPU else ["qwen2", "gemma3", "gpt2", "gpt_neox", "smollm3"]
 )
+@pytest.mark.slow_except("gpt2")
 def test_each_family_has_the_logits_of_transformers(kernels, tmp_path, family):
     save_model(tmp_path, **FAMILIES[family], **({} if GPU else SHAPE))
     ids = np.random.default_rng(0).integers(0, 323, 96 if GPU else 12).tolist()
@@ -72,6 +74,7 @@ def test_each_family_has_the_logits_of_transformers(kernels, tmp_path, family):
     np.testing.assert_allclose(runner.verify(chain(ids[-2:], len(ids) - 2)), expected, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_the_example_model_trains_a_pack_and_describes_an_item(kernels, items, tmp_path):
     pack, _ = train(items, out=tmp_path, tokens=4000, steps=20, device=kernels.device.type)
     with pytest.MonkeyPatch.context() as patch:
@@ -82,6 +85,7 @@ def test_the_example_model_trains_a_pack_and_describes_an_item(kernels, items, t
     assert not GPU or run.text.endswith("its gold crown once belonged to a forgotten king")
 
 
+@pytest.mark.slow
 def test_a_round_waits_once_for_its_pass_and_captures_nothing(engine):
     gpu, answer = engine.model.kernels.gpu, engine.generate("hi", max_new_tokens=4, drafters=[]).ids
     captures = gpu.captures
@@ -93,6 +97,7 @@ def test_a_round_waits_once_for_its_pass_and_captures_nothing(engine):
     assert len(rounds) == 2
 
 
+@pytest.mark.slow
 def test_a_schema_and_the_answers_penalties_give_the_ids_of_the_cpu(kernels, tmp_path):
     pytest.importorskip("llguidance")
     save_model(tmp_path, eos_token_id=2, generation={"eos_token_id": 2}, **SHAPE)
@@ -128,6 +133,7 @@ def test_the_kernels_pass_their_own_check(kernels):
 
 
 @pytest.mark.parametrize("fault", ["absent", "rounded"])
+@pytest.mark.slow
 def test_kernels_that_fail_give_way_and_log_and_setup_say_so(
     kernels, small, monkeypatch, caplog, fault
 ):
