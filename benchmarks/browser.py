@@ -30,6 +30,7 @@ class Seen(NamedTuple):
     first: float  # seconds after the click
     last: float
     tokens: int
+    busy: float  # seconds of the page's main thread, until the finished run is on show
 
 
 def timed_ask(page: Page, prompt: str, button: str = "#generate") -> Seen:
@@ -37,6 +38,10 @@ def timed_ask(page: Page, prompt: str, button: str = "#generate") -> Seen:
     page.locator("#prompt textarea").fill(prompt)
     page.evaluate(STOPWATCH, button)
     page.wait_for_timeout(400)  # for the typing to be drawn
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable")  # which counts from 0
     page.click(button)
     finish(page, runs + 1)
-    return Seen(**page.evaluate("seen"))
+    metrics = {m["name"]: m["value"] for m in session.send("Performance.getMetrics")["metrics"]}
+    session.detach()
+    return Seen(**page.evaluate("seen"), busy=metrics["TaskDuration"])

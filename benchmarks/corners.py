@@ -35,7 +35,7 @@ FILTERED = {
     "stop": "THE VERY END",
 }
 COLUMNS = {"speedup": "{:.2f}x"} | dict.fromkeys(("command", "page", "api"), "{:.0%}")
-COLUMNS |= dict.fromkeys(("page adds", "api adds"), "{:.0f} ms")
+COLUMNS |= dict.fromkeys(("page adds", "api adds", "browser busy"), "{:.0f} ms")
 SLOW = "speedup", "command"
 NEXT_TURN = "Now put that more simply."
 
@@ -95,7 +95,8 @@ class Clients:
     def page(self, case: Case) -> float:
         set_length(self._page, case.options["max_new_tokens"])
         seen = timed_ask(self._page, case.prompt)
-        return (timed_ask(self._page, NEXT_TURN, "#follow-up") if case.follows else seen).last
+        self.seen = timed_ask(self._page, NEXT_TURN, "#follow-up") if case.follows else seen
+        return self.seen.last
 
     def command(self, case: Case) -> float:
         """From the first token on, since its start-up is a figure of its own."""
@@ -122,6 +123,8 @@ def measure(clients: Clients, case: Case, short: bool) -> Iterator[tuple[str, fl
     for name in ("api", "page")[: 1 if "top_p" in case.options else 2]:  # the page has no top-p
         taken = getattr(clients, name)(case)
         yield from ((name, seconds / taken), (f"{name} adds", 1000 * (taken - seconds)))
+        if name == "page":
+            yield "browser busy", 1000 * clients.seen.busy
     time.sleep(0.7)  # for the page to come to rest
     if short:
         return

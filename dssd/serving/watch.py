@@ -8,9 +8,9 @@ from dssd.records.status import JobStatus
 from dssd.serving.job import Job, JobRequest
 from dssd.serving.worker import Worker
 
-# Seconds between updates. Each costs a browser on the same machine some 25 ms, which a run on the
+# Seconds between updates. Each costs a browser on the same machine 25 to 45 ms, which a run on the
 # processor would otherwise have.
-GPU_TICK, CPU_TICK, WAITING_TICK = 0.1, 0.2, 0.5
+GPU_TICK, CPU_TICK, WAITING_TICK = 0.1, 0.3, 0.5
 
 
 def _pause(status: JobStatus) -> float:
