@@ -314,8 +314,6 @@ def build(worker: Worker, housekeeping: Housekeeping, custom_drafters: Iterable[
 
         events = Events(worker, housekeeping)
         quiet: dict[str, Any] = {"show_progress": "hidden", "api_visibility": "private"}
-        # A progress timer, even a hidden one, has the browser draw every frame during a run.
-        quiet["show_progress_on"] = []
         # The worker does the queueing, and Generate may follow Stop at once.
         streamed = {"concurrency_limit": None, "trigger_mode": "multiple", **quiet}
         gr.on([page.load, model.change], events.load_model, model, model_line, **streamed)

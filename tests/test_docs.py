@@ -87,8 +87,8 @@ def test_the_table_of_terms_is_the_pages():
 
 
 def test_the_round_that_is_followed_is_the_recorded_one():
-    run = from_json(static.read("runs/document.json").encode())
-    round_, before = run.rounds[23], [text for each in run.rounds[:23] for text in each.texts]
+    run = from_json(static.read("runs/edit.json").encode())
+    round_, before = run.rounds[1], run.rounds[0].texts
     nodes, texts = [Node(0)], [before[-1], *(each.text for each in round_.tree)]
     for each in round_.tree:
         nodes.append(nodes[each.parent].child(each.id))

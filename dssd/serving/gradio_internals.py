@@ -21,6 +21,14 @@ from gradio.state_holder import SessionState, StateHolder
 UNCLAIMED_SECONDS = 60  # for which an answer waits for a client that is not listening
 SWEEP_SECONDS = 1.0
 
+# Gradio never stops its loading screen's timer. The browser would draw every frame for good, which
+# slows a run on the same two cores by 7%. The page shows none of those timers.
+NO_TIMERS = """<script>{
+const request = requestAnimationFrame;
+const caller = () => new Error().stack.match(/[/]assets[/](\\w+)/)?.[1];
+window.requestAnimationFrame = (then) => (caller() === "statustracker" ? 0 : request(then));
+}</script>"""
+
 CANCELLED_EVENT = ContextVar[Any]("cancelled_event", default=None)  # that a request names
 
 
@@ -123,7 +131,7 @@ def send_first(html: str) -> None:
     def load(name: str) -> str:
         return own.get_source(templates, name)[0].replace(start, "{{ first | safe }}" + start, 1)
 
-    templates.loader, templates.globals["first"] = jinja2.FunctionLoader(load), html
+    templates.loader, templates.globals["first"] = jinja2.FunctionLoader(load), NO_TIMERS + html
 
 
 def import_script(path: Path) -> str:

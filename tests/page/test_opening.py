@@ -29,6 +29,26 @@ def test_the_first_screen_has_a_race_that_plays_by_itself_and_its_speedup(visit,
         expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
 
 
+def test_the_race_needs_none_of_gradios_scripts(visit, address):
+    page = visit(address)
+    page.route("**/assets/*.js", lambda route: route.fulfill(content_type="text/javascript"))
+    page.reload()
+    expect(page.locator(".opening .play")).to_have_text("Pause")
+    expect(page.locator("#prompt")).to_have_count(0)
+
+
+def test_a_page_at_rest_draws_no_frames(recorded):
+    count = """const request = requestAnimationFrame; window.drawn = 0;
+    window.requestAnimationFrame = (then) => request((at) => (drawn++, then(at)));"""
+    recorded.add_init_script(count)
+    recorded.reload()
+    expect(recorded.locator(".model-line")).to_contain_text("Ready")
+    recorded.wait_for_timeout(1000)
+    before = recorded.evaluate("drawn")
+    recorded.wait_for_timeout(1000)
+    assert recorded.evaluate("drawn") - before < 5
+
+
 def test_the_race_stays_paused_and_never_starts_under_reduced_motion(visit, site):
     for motion, playing in (("reduce", False), ("no-preference", True)):
         page = visit(site, reduced_motion=motion)
