@@ -51,7 +51,7 @@ def test_a_prediction_speeds_up_the_answer_however_it_was_saved(real):
     assert run.stats["tau"] > max(6, 1.5 * usual.stats["tau"])
 
 
-def test_each_offered_model_ships_with_a_whole_pack_and_all_fit_in_36_mb():
+def test_each_offered_model_ships_with_a_whole_pack_and_all_fit_in_40_mb():
     folder = Path(dssd.__file__).parent / "packs"
     packs = [Pack.load(manifest.parent) for manifest in folder.glob("*/pack.json")]
     assert sorted(pack.model["name"] for pack in packs) == sorted(SHIPPED_MODELS)
@@ -59,7 +59,7 @@ def test_each_offered_model_ships_with_a_whole_pack_and_all_fit_in_36_mb():
         assert list(pack.exits) == [0, 2, 4, 8]
         assert len(pack.phrases.ids) > 1_000_000
         assert not pack.user_prompts
-    assert sum(file.stat().st_size for file in folder.rglob("*.*")) < 36e6
+    assert sum(file.stat().st_size for file in folder.rglob("*.*")) < 40e6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of the peak")

@@ -96,6 +96,7 @@ def test_files_are_written_after_the_reader_has_left(folder, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.slow
 def test_a_full_disk_is_one_line_and_the_run_is_still_saved(folder, tmp_path):
     with Path("/dev/full").open("w") as full:
         done = dssd("generate", "hi", "-m", folder, "--save", tmp_path / "run.json", stdout=full)

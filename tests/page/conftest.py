@@ -26,12 +26,13 @@ def visit(browser):
     """Opens pages that fail their test on a console error or a request to another host."""
     contexts, faults = [], []
 
-    def visit(address, **options):
+    def visit(address, prepare=lambda page: None, **options):
         contexts.append(browser.new_context(viewport={"width": 1280, "height": 900}, **options))
         page, own = contexts[-1].new_page(), (address, "blob:", "data:")
         page.on("pageerror", faults.append)
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.on("request", lambda request: request.url.startswith(own) or faults.append(request))
+        prepare(page)
         page.goto(address)
         return page
 

@@ -30,23 +30,23 @@ def test_the_first_screen_has_a_race_that_plays_by_itself_and_its_speedup(visit,
 
 
 def test_the_race_needs_none_of_gradios_scripts(visit, address):
-    page = visit(address)
-    page.route("**/assets/*.js", lambda route: route.fulfill(content_type="text/javascript"))
-    page.reload()
+    def empty(route):
+        route.fulfill(content_type="text/javascript")
+
+    page = visit(address, lambda page: page.route("**/assets/*.js", empty))
     expect(page.locator(".opening .play")).to_have_text("Pause")
     expect(page.locator("#prompt")).to_have_count(0)
 
 
-def test_a_page_at_rest_draws_no_frames(recorded):
+def test_a_page_at_rest_draws_no_frames(visit, address):
     count = """const request = requestAnimationFrame; window.drawn = 0;
     window.requestAnimationFrame = (then) => request((at) => (drawn++, then(at)));"""
-    recorded.add_init_script(count)
-    recorded.reload()
-    expect(recorded.locator(".model-line")).to_contain_text("Ready")
-    recorded.wait_for_timeout(1000)
-    before = recorded.evaluate("drawn")
-    recorded.wait_for_timeout(1000)
-    assert recorded.evaluate("drawn") - before < 5
+    page = visit(address, lambda page: page.add_init_script(count), reduced_motion="reduce")
+    expect(page.locator(".model-line")).to_contain_text("Ready")
+    page.wait_for_timeout(1000)
+    before = page.evaluate("drawn")
+    page.wait_for_timeout(1000)
+    assert page.evaluate("drawn") - before < 5
 
 
 def test_the_race_stays_paused_and_never_starts_under_reduced_motion(visit, site):

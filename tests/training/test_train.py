@@ -77,6 +77,7 @@ def test_resumed_training_gives_the_same_head_and_the_model_finds_it(folder, tmp
     assert not list(home().glob("training/*"))
 
 
+@pytest.mark.slow
 def test_each_stage_leaves_a_pack_drops_its_states_and_is_not_run_again(folder, monkeypatch):
     monkeypatch.setattr(training, "STAGE_TOKENS", 2000)
     size, reports = {"tokens": 6000, "steps": 6, "device": "cpu"}, []

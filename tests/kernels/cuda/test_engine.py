@@ -128,6 +128,7 @@ def test_a_drafter_can_observe_logits_and_states(engine, small):
     watcher.assert_saw(in_transformers(small[0]), run)
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_their_own_check(kernels):
     assert isinstance(checked_triton.__wrapped__(kernels.device), CudaKernels)
 

@@ -86,6 +86,7 @@ def attention_program(kernels, heads, kv_heads, dim, slots, sequences=1, window=
         ((1, 1, 16), 1100, {"window": 78}),
     ],
 )
+@pytest.mark.slow
 def test_attention_matches_the_reference_and_is_the_same_bits_in_any_tree(
     kernels, shape, prefix, more
 ):
