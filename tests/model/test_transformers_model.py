@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -98,3 +100,10 @@ def test_a_tuned_layer_equals_pytorchs_at_any_shape_and_keeps_no_second_copy(sha
     tuned, x = TunedLinear(layer, CpuKernels()), torch.randn(*shape, 2)[..., 0]
     torch.testing.assert_close(tuned(x), layer(x))
     assert tuned.weight.untyped_storage().nbytes() == 4
+
+
+def test_threads_that_share_a_tuned_layer_each_get_their_own_result():
+    layer, given = torch.nn.Linear(256, 256).requires_grad_(False), torch.randn(400, 4, 256)
+    with ThreadPoolExecutor(4) as pool:
+        found = torch.stack(list(pool.map(TunedLinear(layer, CpuKernels()), given)))
+    torch.testing.assert_close(found, layer(given))

@@ -1,5 +1,6 @@
 """The tuned matrix product, as a module that takes the place of PyTorch's in another's model."""
 
+import threading
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,7 @@ from dssd.kernels.protocol import Floats, Linear
 
 NARROWEST = 32  # a smaller matrix, such as a router, gains nothing
 FEW = 0.02  # of a model's weights
+_PACKING = threading.Lock()
 
 
 @lru_cache(maxsize=8)
@@ -39,14 +41,16 @@ class TunedLinear(nn.Module):
         self._matrix: PackedMatrix | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        matrix = self._matrix or self._pack(x.dtype)
+        with _PACKING:
+            matrix = self._matrix or self._pack(x.dtype)
         if x.shape[-1] != matrix.inputs:
             raise ValueError(f"a {matrix.outputs} x {matrix.inputs} matrix does not fit its input")
         given, rows = np.ascontiguousarray(x.float().numpy()), x.numel() // matrix.inputs
         out = np.empty((*given.shape[:-1], STRIP * len(matrix.strips)), np.float32)
-        self._steps["x"], self._steps["out"] = given.ctypes.data, out.ctypes.data
+        steps = self._steps.copy()  # since another thread may be answering too
+        steps["x"], steps["out"] = given.ctypes.data, out.ctypes.data
         room = _room(rows, self._kernels.threads_now())  # which must outlast the launch
-        launch(self._steps, *room[:2])
+        launch(steps, *room[:2])
         return torch.from_numpy(np.ascontiguousarray(out[..., : matrix.outputs])).to(x.dtype)
 
     def _pack(self, dtype: torch.dtype) -> PackedMatrix:
