@@ -17,7 +17,7 @@ from typing import Any
 from gradio_client import Client
 from playwright.sync_api import Page
 
-from benchmarks.browser import timed_ask
+from benchmarks.browser import Seen, timed_ask
 from benchmarks.page import without_end
 from dssd import Engine
 from dssd.serving import defaults
@@ -92,11 +92,10 @@ class Clients:
         answer(prompt, case.options | {"reuse_cache": case.follows})
         return time.perf_counter() - start
 
-    def page(self, case: Case) -> float:
+    def page(self, case: Case) -> Seen:
         set_length(self._page, case.options["max_new_tokens"])
         seen = timed_ask(self._page, case.prompt)
-        self.seen = timed_ask(self._page, NEXT_TURN, "#follow-up") if case.follows else seen
-        return self.seen.last
+        return timed_ask(self._page, NEXT_TURN, "#follow-up") if case.follows else seen
 
     def command(self, case: Case) -> float:
         """From the first token on, since its start-up is a figure of its own."""
@@ -120,11 +119,13 @@ class Clients:
 
 def measure(clients: Clients, case: Case, short: bool) -> Iterator[tuple[str, float]]:
     seconds, run = clients.python(case)
-    for name in ("api", "page")[: 1 if "top_p" in case.options else 2]:  # the page has no top-p
-        taken = getattr(clients, name)(case)
+    times = {"api": clients.api(case)}
+    if "top_p" not in case.options:  # which the page lacks
+        seen = clients.page(case)
+        times["page"] = seen.last
+        yield "browser busy", 1000 * seen.busy
+    for name, taken in times.items():
         yield from ((name, seconds / taken), (f"{name} adds", 1000 * (taken - seconds)))
-        if name == "page":
-            yield "browser busy", 1000 * clients.seen.busy
     time.sleep(0.7)  # for the page to come to rest
     if short:
         return

@@ -38,10 +38,13 @@ def main(file: str) -> None:
     errors: dict[str, list[float]] = {"As shown": [], "With the forced run's cost of a pass": []}
     print("Estimated, with the forced run's cost, measured, and its mean rows, at", *SIZES, "rows")
     for entry in choose_evenly(read_prompts(file), PROMPTS):
-        estimate, cells = Estimate.of_run(engine.generate(entry.prompt, max_new_tokens=TOKENS)), []
-        for rows in SIZES if estimate else ():
+        estimate = Estimate.of_run(engine.generate(entry.prompt, max_new_tokens=TOKENS))
+        if not estimate:
+            continue
+        cells = []
+        for rows in SIZES:
             run = forced(engine, entry.prompt, rows)
-            assert estimate and run.ar and run.speedup
+            assert run.ar and run.speedup
             own, plain = (
                 each.stats["verify_seconds"] / each.stats["passes"] for each in (run, run.ar)
             )
