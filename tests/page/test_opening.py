@@ -38,15 +38,13 @@ def test_the_race_needs_none_of_gradios_scripts(visit, address):
     expect(page.locator("#prompt")).to_have_count(0)
 
 
-def test_a_page_at_rest_draws_no_frames(visit, address):
-    count = """const request = requestAnimationFrame; window.drawn = 0;
-    window.requestAnimationFrame = (then) => request((at) => (drawn++, then(at)));"""
-    page = visit(address, lambda page: page.add_init_script(count), reduced_motion="reduce")
+def test_the_page_stops_drawing_frames(visit, address):
+    """Gradio's loading screen springs for some seconds. Its timer would never stop."""
+    note = """const request = requestAnimationFrame;
+    window.requestAnimationFrame = (then) => request((at) => ((window.drawn = at), then(at)));"""
+    page = visit(address, lambda page: page.add_init_script(note), reduced_motion="reduce")
     expect(page.locator(".model-line")).to_contain_text("Ready")
-    page.wait_for_timeout(1000)
-    before = page.evaluate("drawn")
-    page.wait_for_timeout(1000)
-    assert page.evaluate("drawn") - before < 5
+    page.wait_for_function("performance.now() - drawn > 2000", polling=250, timeout=60_000)
 
 
 def test_the_race_stays_paused_and_never_starts_under_reduced_motion(visit, site):
