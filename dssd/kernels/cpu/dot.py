@@ -33,9 +33,9 @@ _WIDE = "+avx512vnni" if METHOD == "vnni" else "+avx512bw"
 BITS = 128 if METHOD == "sdot" else 512 if LANES == 16 and _WIDE in FEATURES else 256  # a register
 
 
-def _in_registers(b: Any, emit: Callable[..., Any], *vectors: Any, bits: int = BITS) -> Any:
+def _in_registers(b: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
     """Apply an instruction to vectors that may be wider than its registers."""
-    count = 32 * LANES // bits
+    count = 32 * LANES // BITS
 
     def part(vector: Any, index: int) -> Any:
         size = vector.type.count // count
@@ -63,9 +63,11 @@ def _maddubs(b: Any, weights: Sequence[Any], xs: Sequence[Any], bits: int) -> An
     if bits == 8:  # unsigned, they would overflow a pair. So their signs move to the activations.
 
         def sign(x: Any, w: Any) -> Any:
+            if BITS == 512:  # which has masks in place of that instruction
+                return b.select(b.icmp_signed("<", w, w.type(None)), b.neg(x), x)
             return call(b, "llvm.x86.avx2.psign.b", x.type, x, w)
 
-        xs = [_in_registers(b, sign, x, w, bits=256) for x, w in zip(xs, weights, strict=True)]
+        xs = [_in_registers(b, sign, x, w) for x, w in zip(xs, weights, strict=True)]
         weights = [call(b, f"llvm.abs.v{4 * LANES}i8", BYTES, w, ir.IntType(1)(0)) for w in weights]
     products = [
         _in_registers(b, lambda w, x: call(b, pairs, shorts, w, x), w, x)
