@@ -10,8 +10,8 @@ import torch
 from dssd.decoding.options import Options
 from dssd.drafters.custom import DrafterClass
 from dssd.drafters.draft_model import check_tokenizers
-from dssd.drafters.head import CONTEXT_TOKENS
 from dssd.drafters.protocol import SOURCES
+from dssd.drafters.short_list import CONTEXT_TOKENS
 from dssd.errors import InputError
 from dssd.kernels.memory import Memory
 from dssd.model.checkpoint import Checkpoint
@@ -139,7 +139,8 @@ class ModelFiles:
                 size += draft.multiplied + draft.words * weights.bytes // weights.count
         if head := self.head:  # as it was read and as the kernels hold it, and its tokens
             size += 2 * sum(part.weight.nbytes for part in head.weights.parts().values())
-            size += (len(head.frequent) + 4 * CONTEXT_TOKENS) * config.hidden_size
+            size += len(head.frequent) * head.weights.to_final.weight.shape[1]
+            size += 4 * CONTEXT_TOKENS * config.hidden_size
         if phrases := self.pack and self.pack.phrases:
             size += sum(each.nbytes for each in vars(phrases).values())
         return int(size)

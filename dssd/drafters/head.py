@@ -1,37 +1,28 @@
 """Drafts by leaving the model early: its first layers run on a token, then the head drafts.
 
-The head itself is in dssd/model/head.py. Here it gets its inputs, and the tokens to score.
+The head itself is in dssd/model/head.py. Here it gets its inputs.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from dssd.drafters.neural import Slots
 from dssd.drafters.protocol import SOURCES
+from dssd.drafters.short_list import ShortList, ShortListWeights
 from dssd.drafters.tree import Node
 from dssd.kernels.layout import PREVIOUS
 from dssd.kernels.protocol import Activations, Floats, Linear, Matrix, Ops, Table
-from dssd.kernels.reference import normalise
 from dssd.model.head import estimate_final
 from dssd.model.runner import CHUNK_ROWS, MAX_TREE, Runner, chunks
-from dssd.model.transformer import Layer, Model, read_layer, read_output
+from dssd.model.transformer import Layer, Model, read_layer
 from dssd.pack.stored import TrainedHead
 from dssd.records.generation import shared_length
 
-CONTEXT_TOKENS = 512  # the newest rare tokens of the text, scored beside the frequent ones
 CALLS = 2  # to the head in a usual round
-
-
-def rarity(rows: NDArray[np.int64], frequent: int) -> Floats:
-    """From 0 for the short list's first row to 1 for those past its frequent tokens."""
-    shares: Floats = (np.log1p(np.minimum(rows, frequent)) / np.log1p(frequent)).astype(np.float32)
-    return shares**2
 
 
 def fastest_exit(trained: TrainedHead, depth: int) -> int:
@@ -44,27 +35,13 @@ def fastest_exit(trained: TrainedHead, depth: int) -> int:
     return max(trained.exits, key=speed)
 
 
-def _centred(output: Linear, usual_state: torch.Tensor | None) -> Linear:
-    """The same logits, with a usual state's share moved into the bias. A LayerNorm model has a few
-    steady dimensions a thousand times the size of the rest, which rounding to 8 bits would lose."""
-    if not (output.norm and output.norm.bias is not None and usual_state is not None):
-        return output
-    usual = normalise(usual_state.cpu()[None], output.norm)[0]
-    norm = replace(output.norm, bias=output.norm.bias - usual)
-    return replace(output, norm=norm, bias=output.weight.float() @ usual)
-
-
 class HeadWeights:
     """What drafting reads. All is int8, the early layers too, which halves a call's cost."""
 
     def __init__(self, model: Model, trained: TrainedHead) -> None:
-        matrix, output = model.kernels.matrix, read_output(model.checkpoint)
         self.trained, self.model = trained, model
-        self.head = trained.weights.map(matrix)
-        frequent = replace(output, weight=output.weight[trained.frequent])
-        self.frequent = matrix(_centred(frequent, trained.weights.to_final.bias).quantized())
-        # Of the output matrix's own type, so that its rows can be copied in as they are.
-        self.blank_output = replace(output, weight=output.weight[[0] * CONTEXT_TOKENS])
+        self.head = trained.weights.map(model.kernels.matrix)
+        self.short_list = ShortListWeights(model, trained)
         self._early: dict[int, Layer[Matrix]] = {}
 
     def early_layers(self, count: int) -> list[Layer[Matrix]]:
@@ -73,46 +50,6 @@ class HeadWeights:
             layer = read_layer(self.model.checkpoint, index)
             self._early[index] = layer.map(Linear.quantized).map(self.model.kernels.matrix)
         return [self._early[index] for index in range(count)]
-
-
-class ShortList:
-    """The tokens that the head scores. The whole vocabulary would cost more than all else."""
-
-    def __init__(self, model: Model, weights: HeadWeights) -> None:
-        self._model, frequent = model, weights.trained.frequent.tolist()
-        self._frequent = {token: row for row, token in enumerate(frequent)}
-        self._tokens = np.array(frequent + [0] * CONTEXT_TOKENS)
-        self._rarity = rarity(np.arange(len(self._tokens)), len(frequent))
-        self.matrices = weights.frequent, model.kernels.matrix(weights.blank_output)
-        self.clear()
-
-    def clear(self) -> None:
-        self._rare, self._added = set[int](), 0
-        self.familiar = self._rarity.copy()  # each row's rarity if the text has its token, else 0
-        self.familiar[: len(self._frequent)] = 0
-
-    def add(self, ids: Sequence[int]) -> None:
-        rare = []
-        for token in dict.fromkeys(ids):
-            if (row := self._frequent.get(token)) is not None:
-                self.familiar[row] = self._rarity[row]
-            elif token not in self._rare:
-                rare.append(token)
-        rare, rows = rare[-CONTEXT_TOKENS:], []
-        for token in rare:
-            rows.append(row := self._added % CONTEXT_TOKENS)
-            if self._added >= CONTEXT_TOKENS:
-                self._rare.remove(int(self._tokens[row - CONTEXT_TOKENS]))
-            self._tokens[row - CONTEXT_TOKENS] = token
-            self._rare.add(token)
-            self._added += 1
-        if rare:
-            self._model.kernels.copy_rows(self.matrices[1], rows, self._model.output, rare)
-
-    @property
-    def tokens(self) -> NDArray[np.int64]:
-        """The ids of the matrices' rows, as far as they are in use."""
-        return self._tokens[: len(self._frequent) + len(self._rare)]
 
 
 class HeadNetwork:
@@ -125,9 +62,10 @@ class HeadNetwork:
         model, trained = weights.model, weights.trained
         kernels, layers = model.kernels, weights.early_layers(exit_layer)
         self.coverage, self._calibration = trained.coverage, trained.exits[exit_layer]
-        self._short_list = ShortList(model, weights)
+        self._short_list = ShortList(model, weights.short_list)
         cache = kernels.cache(trained.shape.attention, 1, runner.slots)
         estimates = kernels.table(runner.slots, model.hidden)
+        states = kernels.table(runner.slots, trained.weights.to_final.weight.shape[1])
         exits = {at: table for at, table in runner.exits.items() if at == exit_layer}
 
         def exit_early(ops: Ops) -> list[Activations]:
@@ -139,13 +77,13 @@ class HeadNetwork:
             token, previous = ops.embed(model.embedding), ops.load(finals, PREVIOUS)
             early = {at: ops.load(table) for at, table in exits.items()}
             before = {at: ops.load(table, PREVIOUS) for at, table in middle.items()}
-            final = estimate_final(ops, weights.head, cache, token, early, previous, before)
+            final, state = estimate_final(ops, weights.head, cache, token, early, previous, before)
             ops.store(estimates, final)
+            ops.store(states, state)
             return []
 
         def score(ops: Ops) -> list[Activations]:
-            estimate = ops.load(estimates)
-            return [ops.linear(estimate, matrix) for matrix in self._short_list.matrices]
+            return self._short_list.score(ops, ops.load(states), ops.load(estimates))
 
         self._exit_early = kernels.compile(exit_early, 1) if exits else None
         # After a verified token the head reads the true states; after a draft, its estimate.
@@ -195,7 +133,7 @@ class HeadNetwork:
             # An exit state from the int8 layers is read again, once the model has given its own.
             self._followed = len(self._ids) - bool(self._exit_early)
             parts, sharpness = self._score(layout), fit.sharpness
-        logits = np.concatenate(parts, axis=1)
+        logits = self._short_list.logits(*parts)
         logits *= sharpness
         logits += fit.familiarity * self._short_list.familiar
         return logits[:, : len(self.tokens)]

@@ -76,10 +76,10 @@ def estimate_final(
     exit_states: Mapping[int, Activations],
     previous: Activations,
     middle_states: Mapping[int, Activations],
-) -> Activations:
+) -> tuple[Activations, Activations]:
     """All are [rows, hidden]: a token's embedding, its state at the exit layer in use, and the
     final and any middle states of the token before. Each is normalised on the way in, so only its
-    direction counts.
+    direction counts. Returns the estimate, and the head's own state that it is made from.
     """
     x = ops.linear(token, head.from_token)
     for layer, state in exit_states.items():
@@ -87,4 +87,5 @@ def estimate_final(
     for layer, state in middle_states.items():
         x = ops.linear(state, head.from_middle[layer], residual=x)
     x = ops.linear(previous, head.from_previous, residual=x)
-    return ops.linear(run_layer(ops, x, head.layer, cache, 0), head.to_final)
+    x = run_layer(ops, x, head.layer, cache, 0)
+    return ops.linear(x, head.to_final), x

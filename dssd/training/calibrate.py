@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dssd.drafters.head import rarity
+from dssd.drafters.short_list import rarity
 from dssd.pack.stored import Exit
 from dssd.training.corpus import Text
 from dssd.training.corpus_sampler import ANSWER

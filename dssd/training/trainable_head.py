@@ -147,7 +147,7 @@ class TrainableHead:
             token, previous = F.dropout(token, dropout), F.dropout(previous, dropout)
             verified = batch.states(() if depth else self.head.from_middle)
             middle = {at: F.dropout(each[batch.previous], dropout) for at, each in verified.items()}
-            estimate = estimate_final(ops, self.head, cache, token, exits, previous, middle)
+            estimate, _ = estimate_final(ops, self.head, cache, token, exits, previous, middle)
             yield (finals := torch.zeros_like(finals).index_put((rows,), estimate))
             # The backward pass needs the cache as this depth saw it.
             cache = replace(cache, keys=cache.keys.clone(), values=cache.values.clone())

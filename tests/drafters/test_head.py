@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dssd.drafters import head
-from dssd.drafters.head import HeadNetwork, HeadWeights, ShortList, fastest_exit, rarity
+from dssd.drafters.head import HeadNetwork, HeadWeights, fastest_exit
 from dssd.drafters.neural import NeuralDrafter
+from dssd.drafters.short_list import rarity
 from dssd.drafters.tree import Node
 from dssd.model.runner import Runner, chunks
 from dssd.pack.stored import Exit
@@ -57,21 +57,3 @@ def test_drafting_computes_what_unrolled_training_computes(engine, layer):
 def test_auto_takes_a_deeper_exit_only_if_its_accuracy_pays(engine, deep, chosen):
     exits = {0: Exit(1, 1, 0, 0.5, 1, 1), 4: Exit(1, 1, 0, deep, 1, 1)}
     assert fastest_exit(replace(engine.pack.head, exits=exits), depth=32) == chosen
-
-
-def test_the_short_list_keeps_the_newest_rare_tokens(engine, monkeypatch):
-    monkeypatch.setattr(head, "CONTEXT_TOKENS", 3)
-    pack = replace(engine.pack.head, frequent=torch.tensor([5, 6]))
-    short_list = ShortList(engine.model, HeadWeights(engine.model, pack))
-    short_list.add([5, 10, 10, 11])
-    assert short_list.tokens.tolist() == [5, 6, 10, 11]
-    short_list.add([12, 13])
-    assert short_list.tokens.tolist() == [5, 6, 13, 11, 12]
-
-    model = engine.model
-    matrices = model.output, short_list.matrices[1]
-    program = model.kernels.compile(
-        lambda ops: [ops.linear(ops.embed(model.embedding), matrix) for matrix in matrices], 1
-    )
-    full, short = program(next(chunks([9])))
-    assert short[0].tolist() == full[0, [13, 11, 12]].tolist()
