@@ -1,7 +1,7 @@
 """Every kind of request through every interface: python -m benchmarks.corners PROMPTS.
 
 The prompts are the file's own, joined and cut to length. The model has no end token here.
-With --short, it times only the page and the API, on short greedy requests.
+With --short, it times only the page and the APIs, on short greedy requests.
 """
 
 import statistics
@@ -10,11 +10,13 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from gradio_client import Client
+from openai import OpenAI
 from playwright.sync_api import Page
 
 from benchmarks.browser import Seen, timed_ask
@@ -22,11 +24,12 @@ from benchmarks.page import without_end
 from dssd import Engine
 from dssd.serving import defaults
 from dssd.text.prompt_file import read_prompts
-from tests.browser import chromium, demo, open_settings, set_length
+from tests.browser import chromium, demo, open_settings, served, set_length
 
 SHORT = ((20, 16), (800, 16), (20, 128), (20, 512))
-SIZES = (*SHORT, (7000, 16), (20, 2000), (800, 2000), (7000, 1000))
-
+SIZES = (*SHORT, (7000, 16), (20, 2000), (7000, 1000))
+SAMPLED = ((20, 16), (800, 16), (20, 2000))
+KEYS = [f"key-{number}" for number in range(64)]  # /v1 reuses no other key's cache
 FILTERED = {
     "temperature": 0.7,
     "seed": 0,
@@ -34,8 +37,8 @@ FILTERED = {
     "repetition_penalty": 1.1,
     "stop": "THE VERY END",
 }
-COLUMNS = {"speedup": "{:.2f}x"} | dict.fromkeys(("command", "page", "api"), "{:.0%}")
-COLUMNS |= dict.fromkeys(("page adds", "api adds", "browser busy"), "{:.0f} ms")
+COLUMNS = {"speedup": "{:.2f}x"} | dict.fromkeys(("command", "page", "api", "v1"), "{:.0%}")
+COLUMNS |= dict.fromkeys(("page adds", "api adds", "v1 adds", "browser busy"), "{:.0f} ms")
 SLOW = "speedup", "command"
 NEXT_TURN = "Now put that more simply."
 
@@ -54,11 +57,10 @@ def cases(engine: Engine, file: str, short: bool) -> Iterator[Case]:
     for number, (size, length) in enumerate(SHORT if short else SIZES):
         ids = engine.tokenizer.encode("\n\n".join(texts[7 * number :]), verbose=False)[:size]
         prompt, limit = engine.tokenizer.decode(ids), {"max_new_tokens": length}
-        repeats = 5 if short and length < 500 else 3 if size < 1000 else 1
+        repeats = 5 if short and length < 500 else 3 if size + length < 1000 else 1
         yield Case(f"{size:,} + {length:,}, greedy", prompt, limit, repeats)
-        if not short:
-            name, sampled = f"{size:,} + {length:,}, sampled", limit | FILTERED
-            yield Case(name, prompt, sampled, repeats if length < 100 else 1)
+        if not short and (size, length) in SAMPLED:
+            yield Case(f"{size:,} + {length:,}, sampled", prompt, limit | FILTERED, repeats)
         if (size, length) == (800, 16):
             yield Case("A follow-up to 800, + 128", prompt, {"max_new_tokens": 128}, 3, True)
 
@@ -66,8 +68,9 @@ def cases(engine: Engine, file: str, short: bool) -> Iterator[Case]:
 class Clients:
     """Each gives the seconds from asking to the last token, by its own clock."""
 
-    def __init__(self, engine: Engine, model: str, page: Page, api: Client) -> None:
+    def __init__(self, engine: Engine, model: str, page: Page, api: Client, v1: str) -> None:
         self._engine, self._model, self._page, self._api = engine, model, page, api
+        self._v1, self._keys = OpenAI(base_url=v1, api_key=KEYS[0]), cycle(KEYS)
 
     def turns(self, case: Case, answer: Any) -> Any:
         if not case.follows:
@@ -90,6 +93,27 @@ class Clients:
 
         prompt, start = self.turns(case, answer), time.perf_counter()
         answer(prompt, case.options | {"reuse_cache": case.follows})
+        return time.perf_counter() - start
+
+    def v1(self, case: Case) -> float:
+        client = self._v1.with_options(api_key=next(self._keys))
+        name = client.models.list().data[0].id
+
+        def answer(prompt: Any, _: object) -> str:
+            fields = {"temperature": 0} | case.options
+            chunks = client.chat.completions.create(
+                model=name,
+                messages=[{"role": "user", "content": prompt}]
+                if isinstance(prompt, str)
+                else prompt,
+                max_tokens=fields.pop("max_new_tokens"),
+                stream=True,
+                extra_body=fields,
+            )
+            return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+        prompt, start = self.turns(case, answer), time.perf_counter()
+        answer(prompt, case.options)
         return time.perf_counter() - start
 
     def page(self, case: Case) -> Seen:
@@ -119,7 +143,7 @@ class Clients:
 
 def measure(clients: Clients, case: Case, short: bool) -> Iterator[tuple[str, float]]:
     seconds, run = clients.python(case)
-    times = {"api": clients.api(case)}
+    times = {"api": clients.api(case), "v1": clients.v1(case)}
     if "top_p" not in case.options:  # which the page lacks
         seen = clients.page(case)
         times["page"] = seen.last
@@ -146,13 +170,13 @@ def sampling_share(engine: Engine, prompt: str) -> float:
 def main(file: str, short: bool) -> None:
     with TemporaryDirectory() as folder, chromium() as browser:
         model = without_end(defaults.models()[0], Path(folder))
-        with demo(model) as address:
+        keys = (f"--api-key={key}" for key in KEYS)
+        with demo(model) as address, served("-m", model, *keys) as (v1, _):
             page = open_settings(browser, address)
             page.get_by_label("Compare with plain decoding").uncheck()
             engine = Engine.load(model)
-            clients = Clients(
-                engine, model, page, Client(address, verbose=False, analytics_enabled=False)
-            )
+            api = Client(address, verbose=False, analytics_enabled=False)
+            clients = Clients(engine, model, page, api, v1)
             shown = {key: form for key, form in COLUMNS.items() if not short or key not in SLOW}
             print("| Prompt + answer |", " | ".join(shown), "|")
             for case in (every := list(cases(engine, file, short))):
@@ -160,7 +184,7 @@ def main(file: str, short: bool) -> None:
                 found = {key: statistics.median(row[key] for row in rows) for key in rows[0]}
                 cells = (form.format(found[k]) if k in found else "" for k, form in shown.items())
                 print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
-    for case in () if short else (every[0], every[9]):
+    for case in () if short else (every[0], every[-1]):
         print(f"Top-p, penalty, {case.name.split()[0]}: {sampling_share(engine, case.prompt):.0%}")
 
 
