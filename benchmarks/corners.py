@@ -27,7 +27,7 @@ from dssd.text.prompt_file import read_prompts
 from tests.browser import chromium, demo, open_settings, served, set_length
 
 SHORT = ((20, 16), (800, 16), (20, 128), (20, 512))
-SIZES = (*SHORT, (7000, 16), (20, 2000), (7000, 1000))
+SIZES = (*SHORT, (7000, 16), (20, 2000))
 SAMPLED = ((20, 16), (800, 16), (20, 2000))
 KEYS = [f"key-{number}" for number in range(64)]  # /v1 reuses no other key's cache
 FILTERED = {
@@ -160,13 +160,6 @@ def measure(clients: Clients, case: Case, short: bool) -> Iterator[tuple[str, fl
     yield "speedup", both.speedup
 
 
-def sampling_share(engine: Engine, prompt: str) -> float:
-    """Plain decoding with top-p and a penalty against greedy, with their rounds taking turns."""
-    streams = (engine.stream(prompt, drafters=(), **options) for options in ({}, FILTERED))
-    pairs = [(a.seconds, b.seconds) for a, b in zip(*streams, strict=True)][1:]
-    return sum(a for a, _ in pairs) / sum(b for _, b in pairs)
-
-
 def main(file: str, short: bool) -> None:
     with TemporaryDirectory() as folder, chromium() as browser:
         model = without_end(defaults.models()[0], Path(folder))
@@ -179,13 +172,11 @@ def main(file: str, short: bool) -> None:
             clients = Clients(engine, model, page, api, v1)
             shown = {key: form for key, form in COLUMNS.items() if not short or key not in SLOW}
             print("| Prompt + answer |", " | ".join(shown), "|")
-            for case in (every := list(cases(engine, file, short))):
+            for case in cases(engine, file, short):
                 rows = [dict(measure(clients, case, short)) for _ in range(case.repeats)]
                 found = {key: statistics.median(row[key] for row in rows) for key in rows[0]}
                 cells = (form.format(found[k]) if k in found else "" for k, form in shown.items())
                 print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
-    for case in () if short else (every[0], every[-1]):
-        print(f"Top-p, penalty, {case.name.split()[0]}: {sampling_share(engine, case.prompt):.0%}")
 
 
 if __name__ == "__main__":
