@@ -10,7 +10,7 @@ from numba.core.caching import FunctionCache
 
 from dssd.progress import Progress
 
-STAGE = "Preparing the kernels (up to a minute, the first time)"
+STAGE = "Preparing the kernels (a minute or two, the first time)"
 FUNCTIONS = 85  # about so many are compiled, counting Numba's own
 
 
