@@ -9,8 +9,8 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 
-import gradio as gr
 import spaces
+from spaces.zero.errors import ZeroGPUClientError, ZeroGPUTaskAborted
 
 from dssd.decoding.request import Request, RequestBuilder
 from dssd.errors import GpuUnavailableError, InputError
@@ -46,7 +46,7 @@ class ZeroGpu:
         ) -> "Generator[Update | InputError, None, None]":
             try:
                 yield from engines.answer(model, request, visitor)
-            except InputError as error:  # if raised, only the name of its class would arrive
+            except InputError as error:  # if raised, it would arrive as a failure of the worker
                 yield error
 
         self._on_gpu = spaces.GPU(
@@ -95,5 +95,5 @@ class ZeroGpu:
                     raise update
                 self._models[model].compiled = True
                 yield update
-        except gr.Error as error:
-            raise GpuUnavailableError(f"{error.title}: {error.message!s}") from error
+        except (ZeroGPUClientError, ZeroGPUTaskAborted) as error:
+            raise GpuUnavailableError(f"{error.detail['title']}: {error}") from error
