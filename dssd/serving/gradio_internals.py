@@ -123,6 +123,19 @@ def exact_number(number: int | None, request: gr.Request | None) -> Any:
     return meteorjson.Fragment(str(number))
 
 
+def wrap_bare_requests() -> None:
+    """A component's server functions get Starlette's request, and `spaces` fails on any but
+    Gradio's. To be called once `spaces` has put its own wrapper here."""
+    inner = gr.utils.get_function_with_locals
+
+    def with_locals(*given: Any, **named: Any) -> Any:
+        if not isinstance(named.get("request"), gr.Request | None):
+            named["request"] = gr.Request(named["request"])
+        return inner(*given, **named)
+
+    gr.utils.get_function_with_locals = with_locals
+
+
 def send_first(html: str) -> None:
     """Put this above Gradio's element, in the document that the server sends."""
     templates, start = routes.templates.env, "<gradio-app"

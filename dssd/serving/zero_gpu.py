@@ -19,6 +19,7 @@ from dssd.records.parts import Setup
 from dssd.serving import defaults
 from dssd.serving.backend import Offer
 from dssd.serving.engine_cache import EngineCache
+from dssd.serving.gradio_internals import wrap_bare_requests
 from dssd.serving.job import Update
 
 # A call ends when its declared time is up, but must fit in what is left of a visitor's quota.
@@ -40,6 +41,7 @@ class ZeroGpu:
         self._offer, self._models = offer, dict[str, _Downloaded]()
         self._max_seconds, self._longest_call = max_seconds, defaults.zero_gpu_seconds()
         engines = EngineCache(budget, offer, remember_costs=True)
+        wrap_bare_requests()
 
         def on_gpu(
             model: str, request: Request, visitor: str | None
