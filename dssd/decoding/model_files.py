@@ -139,7 +139,7 @@ class ModelFiles:
                 size += draft.multiplied + draft.words * weights.bytes // weights.count
         if head := self.head:  # as it was read and as the kernels hold it, and its tokens
             size += 2 * sum(part.weight.nbytes for part in head.weights.parts().values())
-            size += len(head.frequent) * head.weights.to_final.weight.shape[1]
+            size += len(head.frequent) * head.shape.width
             size += 4 * CONTEXT_TOKENS * config.hidden_size
         if phrases := self.pack and self.pack.phrases:
             size += sum(each.nbytes for each in vars(phrases).values())
@@ -155,9 +155,9 @@ class ModelFiles:
             halved = model.attention.half_cache and not self.expands_to
             size += model.config.num_hidden_layers * model.attention.bytes_per_slot // (1 + halved)
             size += 4 * (model.config.hidden_size + model.attention.head_dim)  # state, rotation
-        if head := self.head:  # the states at its exits, and the head's own estimate and cache
+        if head := self.head:  # the states at its exits, and the head's estimate, state and cache
             size += 4 * self.checkpoint.config.hidden_size * (len(head.weights.layers_read) + 1)
-            size += head.shape.attention.bytes_per_slot
+            size += 4 * head.shape.width + head.shape.attention.bytes_per_slot
         return int(size)
 
 

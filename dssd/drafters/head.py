@@ -65,7 +65,7 @@ class HeadNetwork:
         self._short_list = ShortList(model, weights.short_list)
         cache = kernels.cache(trained.shape.attention, 1, runner.slots)
         estimates = kernels.table(runner.slots, model.hidden)
-        states = kernels.table(runner.slots, trained.weights.to_final.weight.shape[1])
+        states = kernels.table(runner.slots, trained.shape.width)
         exits = {at: table for at, table in runner.exits.items() if at == exit_layer}
 
         def exit_early(ops: Ops) -> list[Activations]:

@@ -27,6 +27,10 @@ class HeadShape:
     rope_theta: float
 
     @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
     def attention(self) -> Attention:
         rope = Rope.usual(self.head_dim, self.rope_theta)
         return Attention(self.heads, self.kv_heads, self.head_dim, rope)

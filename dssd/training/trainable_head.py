@@ -104,7 +104,7 @@ class TrainableHead:
     def _new_head(self, texts: Sequence[Text], depth: int) -> Head[Linear]:
         generator, sample = torch.Generator().manual_seed(0), Batch(texts, 0, self.device)
         shape, hidden = self.shape, sample.final.shape[1]
-        width, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        width, keys = shape.width, shape.kv_heads * shape.head_dim
         ones = Norm(torch.ones(width, device=self.device))
 
         def linear(outputs: int, inputs: int, size: float, norm: Norm | None = None) -> Linear:
