@@ -176,6 +176,14 @@ class Sampler:
             self.report(logits, token)
         return token
 
+    def only_choice(self, history: Sequence[int]) -> int | None:
+        """The token that follows `history` whatever the logits are, if a schema leaves just one."""
+        if self.constraint:
+            allowed = self.constraint.allowed(history[self.prompt_length :])
+            if np.count_nonzero(allowed) == 1:
+                return int(allowed.argmax())
+        return None
+
     @property
     def needs_every_logit(self) -> bool:
         """Top-p divides by their total, unless top-k has cut them first."""

@@ -85,6 +85,18 @@ def test_few_logits_are_computed_in_full(sampler):
         assert picker(chain([0], 0), sampler, [0])(0) < VOCABULARY / 2
 
 
+@pytest.mark.parametrize("choices", [[0], [4321], [17, 4321]])
+def test_a_schemas_only_choice_is_picked_without_screening(choices):
+    states, program, picker = output(torch.bfloat16)
+    states[:] = np.random.default_rng(0).normal(size=states.shape)
+    allowed = np.isin(np.arange(VOCABULARY), choices)
+    sampler = Sampler(temperature=0.8, constraint=SimpleNamespace(allowed=lambda answer: allowed))
+    expected = sampler.pick(program(chain([0], 0))[0][0], [0])
+    with patch.object(screening, "_bounds", wraps=screening._bounds) as bounds:
+        assert picker(chain([0], 0), sampler, [0])(0) == expected
+    assert bounds.called == (len(choices) > 1)
+
+
 def test_screening_rests_where_it_rules_out_nothing(monkeypatch):
     states, _, picker = output.__wrapped__(torch.float32)
     states[:], screened = 1, []

@@ -128,6 +128,8 @@ def screened_picker(program: RecordedProgram, matrix: PackedMatrix, screen: Scre
     first = chain([0], 0)
 
     def pick(sampler: Sampler, history: Sequence[int], *row: Floats) -> int:
+        if (token := sampler.only_choice(history)) is not None:
+            return token
         scores, given[0], rounded = row
         low, high, finite = _bounds(scores, given[0], rounded, screen.errors, screen.sizes)
         strips = np.arange(len(matrix.strips))
