@@ -1,6 +1,8 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
+# Files are taken in order, so that each worker starts the page and its browser only once.
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-all test-oldest lint recordings pictures gpu-check python-version
 
@@ -8,15 +10,15 @@ demo: .venv/.demo
 	$(BIN)/dssd demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow"
 
 # Before a release, and after a change to the kernels, the packaging or the docs' examples.
 test-all: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python $(PYTEST)
 
 # What GPU hosts have: Python 3.12 and torch 2.11, with the source run from this checkout.
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/kernels/cuda tests/serving/test_zero_gpu.py
+	.venv-oldest/bin/python $(PYTEST) tests/kernels/cuda tests/serving/test_zero_gpu.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -47,9 +49,9 @@ $(BIN)/python: | python-version
 	$(BIN)/python -m pip install -c constraints.txt -e .
 	touch $@
 
-.venv/.dev: .venv/.demo
+.venv/.dev: requirements.txt constraints.txt pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
-	touch $@
+	touch $@ .venv/.demo
 
 # Without PYENV_VERSION, pyenv would follow .python-version.
 .venv-oldest/.installed: requirements.txt constraints.txt
