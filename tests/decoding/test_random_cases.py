@@ -29,7 +29,7 @@ def draw_options(rng, engine, text):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.slow_except("llama", "gemma3")
+@pytest.mark.slow_except("llama")
 def test_no_case_differs_from_plain_decoding(load, items, tmp_path, name):
     rng = random.Random(name)
     folder = items if name == "words" else save_model(tmp_path, **FAMILIES.get(name, {}))

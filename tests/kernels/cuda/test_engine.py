@@ -121,6 +121,7 @@ def test_a_quantised_model_runs_expanded(kernels, tmp_path):
     np.testing.assert_allclose(found, expected, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_drafter_can_observe_logits_and_states(engine, small):
     answer = engine.generate("hi", max_new_tokens=3, drafters=[]).ids
     run = engine.generate("hi", max_new_tokens=3, drafters=[watcher := Watcher(answer, decoys=1)])
