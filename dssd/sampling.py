@@ -131,6 +131,11 @@ def masked(logits: Floats, allowed: NDArray[np.bool_]) -> Floats:
     return kept
 
 
+def only_token(allowed: NDArray[np.bool_]) -> int | None:
+    """If a mask allows just one."""
+    return int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
+
+
 class Constraint(Protocol):
     """What a schema leaves open, after the answer so far."""
 
@@ -178,11 +183,9 @@ class Sampler:
 
     def only_choice(self, history: Sequence[int]) -> int | None:
         """The token that follows `history` whatever the logits are, if a schema leaves just one."""
-        if self.constraint:
-            allowed = self.constraint.allowed(history[self.prompt_length :])
-            if np.count_nonzero(allowed) == 1:
-                return int(allowed.argmax())
-        return None
+        if not self.constraint:
+            return None
+        return only_token(self.constraint.allowed(history[self.prompt_length :]))
 
     @property
     def needs_every_logit(self) -> bool:

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from dssd.drafters.protocol import SOURCES, Draft
 from dssd.drafters.tree import Node
-from dssd.sampling import Sampler
+from dssd.sampling import Sampler, only_token
 
 UNMERGED = 0.5  # the probability that forced text ends its token, where a longer one is allowed
 
@@ -26,7 +24,8 @@ class GrammarDrafter:
         return [self._after([*self._answer, *node.path]) for node in nodes]
 
     def _after(self, answer: list[int]) -> list[Draft]:
-        if np.count_nonzero(allowed := self._constraint.allowed(answer)) == 1:
-            return [Draft(int(allowed.argmax()), 1.0, "grammar")]
+        allowed = self._constraint.allowed(answer)
+        if (only := only_token(allowed)) is not None:
+            return [Draft(only, 1.0, "grammar")]
         usual = self._constraint.forced_text(answer)[:1]
         return [Draft(token, UNMERGED, "grammar") for token in usual if token < len(allowed)]
